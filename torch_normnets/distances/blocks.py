@@ -1,0 +1,122 @@
+"""Fill a large table piece by piece, and recompute each piece in the backward pass."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import Function
+from torch.nn.utils.stateless import _reparametrize_module
+
+from torch_normnets.norms.head import own_precision
+
+Index = tuple[slice, ...] | tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """`tile[target] = compute(*(inputs[i][index] for i, index in reads))`."""
+
+    compute: Callable[..., Tensor]
+    reads: Sequence[tuple[int, Index]]
+    target: Index
+
+
+Plan = Callable[[], Iterable[tuple[Index, Sequence[Piece]]]]
+"""Yields each tile of the table with its pieces.
+
+Pieces whose targets are slices cover the tile once. Pieces whose targets are tensors of indices
+come after them, and overwrite those entries.
+"""
+
+
+def fill(shape: Sequence[int], plan: Plan, inputs: Sequence[Tensor]) -> Tensor:
+    """Run the plan. Autograd, if it is on, keeps every piece's intermediate values."""
+    table = inputs[0].new_empty(shape)
+    for tile, pieces in plan():
+        for piece in pieces:
+            table[tile][piece.target] = piece.compute(*(inputs[i][at] for i, at in piece.reads))
+    return table
+
+
+def fill_recomputing(
+    shape: Sequence[int], plan: Plan, inputs: Sequence[Tensor], module: nn.Module
+) -> Tensor:
+    """Run the plan and keep only its inputs. The pieces may use the parameters of `module`."""
+    parameters = dict(module.named_parameters())
+    return _Recompute.apply(shape, plan, module, tuple(parameters), *inputs, *parameters.values())
+
+
+def cover(shape: Sequence[int], block: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+    """Slices that cover `shape` with near-equal blocks of at most the size `block`."""
+
+    def cuts(size: int, most: int) -> list[slice]:
+        parts = -(-size // most)
+        return [slice(size * i // parts, size * (i + 1) // parts) for i in range(parts)]
+
+    return product(*map(cuts, shape, block))
+
+
+class _Recompute(Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        shape: Sequence[int],
+        plan: Plan,
+        module: nn.Module,
+        names: tuple[str, ...],
+        *tensors: Tensor,
+    ) -> Tensor:
+        ctx.plan, ctx.module, ctx.names = plan, module, names
+        ctx.save_for_backward(*tensors)
+        return fill(shape, plan, [tensor.detach() for tensor in tensors])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        twice = torch.is_grad_enabled()
+        # Aliases keep users' hooks from firing for each piece, and gradients from taking a short
+        # cut between two inputs of which one was computed from the other.
+        tensors = [
+            t.view_as(t) if twice else t.detach().requires_grad_(t.requires_grad)
+            for t in ctx.saved_tensors
+        ]
+        first = len(tensors) - len(ctx.names)
+        parameters = dict(zip(ctx.names, tensors[first:], strict=True))
+        totals: list[Tensor | None] = [None] * len(tensors)
+
+        def add(i: int, at: Index, part: Tensor) -> None:
+            total = totals[i]
+            if total is None:
+                total = totals[i] = torch.zeros_like(tensors[i])
+            if at and isinstance(at[0], Tensor):
+                total.index_add_(0, at[0], part)
+            else:
+                total[at].add_(part)
+
+        # The module may hold other parameters by now, as it does after `functional_call`.
+        with _reparametrize_module(ctx.module, parameters, tie_weights=True), own_precision(grad):
+            for tile, pieces in ctx.plan():
+                tile_grad = grad[tile].clone(memory_format=torch.contiguous_format)
+                for piece in reversed(pieces):
+                    with torch.enable_grad():
+                        read = [tensors[i][at] for i, at in piece.reads]
+                        value = piece.compute(*read)
+                    places = [*piece.reads, *((i, ()) for i in range(first, len(tensors)))]
+                    sources = zip(places, [*read, *tensors[first:]], strict=True)
+                    wanted = [(place, source) for place, source in sources if source.requires_grad]
+                    if value.requires_grad:
+                        parts = torch.autograd.grad(
+                            value,
+                            [source for _, source in wanted],
+                            tile_grad[piece.target],
+                            create_graph=twice,
+                            allow_unused=True,
+                        )
+                        for (place, _), part in zip(wanted, parts, strict=True):
+                            if part is not None:
+                                add(*place, part)
+                    if isinstance(piece.target[0], Tensor):
+                        tile_grad[piece.target] = 0
+        return (None, None, None, None, *totals)

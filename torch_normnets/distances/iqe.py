@@ -1,0 +1,82 @@
+"""Interval Quasimetric Embeddings (Wang and Isola, 2022)."""
+
+import torch
+from torch import Tensor
+
+from torch_normnets import arguments
+from torch_normnets.axioms import QUASIMETRIC
+from torch_normnets.distances.base import Distance
+from torch_normnets.distances.intervals import union_length
+from torch_normnets.norms.pooling import PoolingKind
+
+
+class IQE(Distance):
+    """Each component is the length of the union of the intervals [xⱼ, max(xⱼ, yⱼ)] of its features.
+
+    The intervals from x to z lie within those from x to y and from y to z together, which gives
+    the triangle inequality.
+
+    Args:
+        in_features: Size of the last axis of the inputs.
+        component_size: Consecutive features in each component. It must divide `in_features`.
+            Defaults to 16, or to the largest divisor below that.
+        pooling: See `Distance`, also for `symmetric` and `definite`.
+
+    Example:
+        >>> d = IQE(3, pooling="sum")
+        >>> d(torch.tensor([0.0, 1.0, 5.0]), torch.tensor([2.0, 3.0, 4.0]))  # [0, 2] and [1, 3]
+        tensor(3.)
+    """
+
+    axioms = QUASIMETRIC | {"homogeneous"}
+    _columns_innermost = True
+
+    def __init__(
+        self,
+        in_features: int,
+        *,
+        component_size: int | None = None,
+        pooling: PoolingKind = "maxmean",
+        symmetric: bool = False,
+        definite: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        size = arguments.divisor("component_size", component_size, in_features, usual=16)
+        super().__init__(
+            in_features,
+            components=in_features // size,
+            pooling=pooling,
+            symmetric=symmetric,
+            definite=definite,
+            device=device,
+            dtype=dtype,
+        )
+        self.component_size = size
+
+    def components(self, x: Tensor, y: Tensor) -> Tensor:
+        shape = (self.num_components, self.component_size)
+        starts, order = x.unflatten(-1, shape).sort(-1)
+        if x.ndim == y.ndim == 4 and x.shape[2] == y.shape[1] == 1 and len(x) == len(y):
+            starts = starts.permute(4, 0, 1, 3, 2).contiguous()
+            return union_length(starts, _ends_on_grid(y, order)).mT
+        ends = y.unflatten(-1, shape)
+        if x.shape != y.shape:
+            starts, ends, order = torch.broadcast_tensors(starts, ends, order)
+        ends = ends.gather(-1, order)
+        return union_length(starts.movedim(-1, 0).contiguous(), ends.movedim(-1, 0).contiguous())
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, component_size={self.component_size}"
+
+
+def _ends_on_grid(y: Tensor, order: Tensor) -> Tensor:
+    """`y` of shape `[B, 1, M, C × L]` in each order of `[B, N, 1, C, L]`, as `[L, B, N, C, M]`.
+
+    One order serves a whole row of the table, and copying rows is ten times as quick as `gather`.
+    """
+    batches, height, _, components, size = order.shape
+    first = torch.arange(0, batches * components * size, size, device=y.device)
+    rows = (order + first.view(batches, 1, 1, components, 1)).mT.flatten()
+    ends = y.mT.flatten(0, 2).index_select(0, rows)
+    return ends.view(batches, height, size, components, y.shape[2]).movedim(2, 0)

@@ -1,0 +1,57 @@
+"""Poisson Quasimetric Embeddings (Wang and Isola, 2022), in the Lebesgue half-line form."""
+
+import torch
+from torch import Tensor
+
+from torch_normnets import arguments
+from torch_normnets.distances.base import Distance
+from torch_normnets.norms.reductions import sum_groups
+
+
+class PQE(Distance):
+    """Σᵢ |αᵢ| (1 − exp(−meanⱼ relu(yᵢⱼ − xᵢⱼ))).
+
+    The mean is a quasimetric, and 1 − exp(−t) is concave, increasing and zero at zero. The distance
+    is at most Σ |αᵢ|, which starts at 1.
+
+    Args:
+        in_features: Size of the last axis of the inputs.
+        component_size: Consecutive features in each component. It must divide `in_features`.
+            Defaults to 4, or to the largest divisor below that.
+        symmetric: See `Distance`, also for `definite`.
+
+    Example:
+        >>> round(PQE(4)(torch.zeros(4), torch.ones(4)).item(), 4)  # 1 - 1/e
+        0.6321
+    """
+
+    _columns_innermost = True
+
+    def __init__(
+        self,
+        in_features: int,
+        *,
+        component_size: int | None = None,
+        symmetric: bool = False,
+        definite: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        size = arguments.divisor("component_size", component_size, in_features, usual=4)
+        super().__init__(
+            in_features,
+            components=in_features // size,
+            pooling="weighted",
+            symmetric=symmetric,
+            definite=definite,
+            device=device,
+            dtype=dtype,
+        )
+        self.component_size = size
+
+    def components(self, x: Tensor, y: Tensor) -> Tensor:
+        rises = sum_groups((y - x).relu_(), self.component_size)
+        return -rises.mul_(-1 / self.component_size).expm1_()
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, component_size={self.component_size}"

@@ -1,0 +1,115 @@
+"""The base class of learned norms."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from torch_normnets.axioms import SEMINORM
+from torch_normnets.norms.head import Head, own_precision
+from torch_normnets.norms.pooling import PoolingKind
+from torch_normnets.norms.reductions import length
+
+
+class Norm(Head):
+    """A learned norm, `[..., in_features] -> [...]`: pool(components(Wx)).
+
+    Subclass it and write `components`. Each must be non-negative, convex and positively
+    homogeneous for every value of your parameters; `check_axioms` tests that.
+
+    Args:
+        in_features: Size of the last axis of the input.
+        embed_features: Rows of the free matrix W, which is `self.weight`. `None` leaves W out.
+        components: How many components `components` returns.
+        pooling: How they merge: `"sum"`, `"mean"`, `"max"`, `"weighted"` or `"maxmean"`.
+        symmetric: Return ‖x| + ‖−x|, unless the components are symmetric already.
+        definite: Add λ‖x‖₂ with a learned λ > 0.
+
+    Example:
+        >>> class Uphill(Norm):
+        ...     def components(self, z):
+        ...         return z.relu()
+        >>> Uphill(2, components=2)(torch.tensor([[3.0, -1.0], [1.0, 1.0]]))
+        tensor([3., 2.])
+    """
+
+    axioms = SEMINORM
+    weight: nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        *,
+        embed_features: int | None = None,
+        components: int = 1,
+        pooling: PoolingKind = "sum",
+        symmetric: bool = False,
+        definite: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            in_features,
+            components=components,
+            pooling=pooling,
+            symmetric=symmetric,
+            definite=definite,
+            device=device,
+            dtype=dtype,
+        )
+        if embed_features is None:
+            self.register_parameter("weight", None)
+        else:
+            empty = torch.empty(embed_features, in_features, device=device, dtype=dtype)
+            self.weight = nn.Parameter(empty)
+            self.pair_width = embed_features
+        Norm.reset_parameters(self)
+
+    def __init_subclass__(cls) -> None:
+        # A parent's short cuts stand for the parent's formula, so a new formula goes without them.
+        if "components" in vars(cls):
+            for name in ("_components_", "_grid_side", "_grid_components", "_grid_width"):
+                if name not in vars(cls):
+                    setattr(cls, name, getattr(Norm, name))
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self.weight is not None:
+            nn.init.normal_(self.weight, std=self.in_features**-0.5)
+
+    def embed(self, x: Tensor) -> Tensor:
+        """The linear part, `[..., in_features] -> [..., E]`. All-pairs calls run it once per point."""
+        return x if self.weight is None else nn.functional.linear(x, self.weight)
+
+    def components(self, z: Tensor) -> Tensor:
+        """The components `[..., C]` of embedded vectors `[..., E]`."""
+        raise NotImplementedError(f"{type(self).__name__} must define components(z).")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._measure(x, self.pooling)
+
+    def _measure(self, x: Tensor, pool: Callable[[Tensor], Tensor]) -> Tensor:
+        x = self._checked(x)
+        with own_precision(x):
+            z = self.embed(x)
+            return self._with_options(
+                pool(self.components(z)),
+                back=lambda: pool(self.components(-z)),
+                euclidean=lambda: length(x),
+            )
+
+    def _grid_side(self, x: Tensor, *, left: bool) -> Tensor:
+        """Points `[B, P, in_features]` as `_grid_components` wants them."""
+        return self.embed(x)
+
+    def _grid_components(self, x: Tensor, y: Tensor) -> Tensor:
+        """The components `[B, N, M, C]` of every y − x."""
+        return self._components_(y.unsqueeze(1) - x.unsqueeze(2))
+
+    def _components_(self, z: Tensor) -> Tensor:
+        """`components`, free to overwrite `z`."""
+        return self.components(z)
+
+    def _grid_width(self, x: Tensor) -> int:
+        """How many numbers `_grid_components` holds for each pair."""
+        return self.pair_width

@@ -1,0 +1,106 @@
+"""The Deep Norm of Pitis et al. (2020)."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor, nn
+
+from torch_normnets import arguments
+from torch_normnets.norms.base import Norm
+from torch_normnets.norms.pooling import PoolingKind
+
+Activation = Literal["relu", "maxrelu"]
+
+
+class DeepNorm(Norm):
+    """h₁ = g(U₁x), hᵢ = g(|Wᵢ| hᵢ₋₁ + Uᵢx); the last layer's units are the components.
+
+    There are no biases, |Wᵢ| ≥ 0, and g is convex, non-decreasing and homogeneous, so every unit is
+    convex and homogeneous. The last g is always a ReLU, which makes them non-negative.
+
+    Args:
+        in_features: Size of the last axis of the input.
+        hidden: Width of each layer.
+        activation: `"relu"`, or `"maxrelu"`, which maps a pair of units (a, b) to
+            (max(a, b), |α| relu(a) + |β| relu(b)) and so needs even widths.
+        pooling: See `Norm`, also for `symmetric` and `definite`.
+
+    Example:
+        >>> norm = DeepNorm(8, hidden=(32, 32), symmetric=True)
+        >>> x = torch.randn(5, 8)
+        >>> torch.allclose(norm(-2 * x), 2 * norm(x))
+        True
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        *,
+        hidden: Sequence[int] = (64, 64, 64),
+        activation: Activation = "relu",
+        pooling: PoolingKind = "maxmean",
+        symmetric: bool = False,
+        definite: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        hidden = arguments.widths("hidden", hidden)
+        arguments.one_of("activation", activation, get_args(Activation))
+        paired = hidden[:-1] if activation == "maxrelu" else ()
+        if any(width % 2 for width in paired):
+            raise ValueError(
+                f'"maxrelu" pairs up units, so it needs even widths, but got {hidden}.'
+            )
+        super().__init__(
+            in_features,
+            embed_features=sum(hidden),  # every Uᵢ in one matrix
+            components=hidden[-1],
+            pooling=pooling,
+            symmetric=symmetric,
+            definite=definite,
+            device=device,
+            dtype=dtype,
+        )
+        self.hidden, self.activation = hidden, activation
+        self.mixing = nn.ParameterList(
+            torch.empty(after, before, device=device, dtype=dtype)
+            for before, after in pairwise(hidden)
+        )
+        self.slopes = nn.ParameterList(
+            torch.empty(width, device=device, dtype=dtype) for width in paired
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        for mixing in self.mixing:
+            nn.init.uniform_(mixing, 0, 1 / mixing.shape[1])
+        for slopes in self.slopes:
+            nn.init.constant_(slopes, 0.5)
+
+    def components(self, z: Tensor) -> Tensor:
+        return self._layers(z, in_place=False)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, hidden={self.hidden}, activation={self.activation!r}"
+
+    def _components_(self, z: Tensor) -> Tensor:
+        return self._layers(z, in_place=not torch.is_grad_enabled())
+
+    def _layers(self, z: Tensor, in_place: bool) -> Tensor:
+        addmm, relu = (Tensor.addmm_, Tensor.relu_) if in_place else (Tensor.addmm, Tensor.relu)
+        h, *skips = (z if z.ndim == 2 else z.reshape(-1, z.shape[-1])).split_with_sizes(
+            self.hidden, 1
+        )
+        for layer, (skip, mixing) in enumerate(zip(skips, self.mixing, strict=True)):
+            h = relu(h) if self.activation == "relu" else _max_relu(h, self.slopes[layer].abs())
+            h = addmm(skip, h, mixing.abs().T)
+        return relu(h) if z.ndim == 2 else relu(h).view(*z.shape[:-1], self.num_components)
+
+
+def _max_relu(h: Tensor, slopes: Tensor) -> Tensor:
+    a, b = h.chunk(2, -1)
+    rectified_a, rectified_b = (slopes * h.relu()).chunk(2, -1)
+    return torch.cat([a + (b - a).relu(), rectified_a + rectified_b], -1)

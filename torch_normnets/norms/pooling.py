@@ -1,0 +1,64 @@
+"""Ways to merge components into one value."""
+
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor, nn
+
+from torch_normnets import arguments
+from torch_normnets.norms.reductions import largest
+
+PoolingKind = Literal["sum", "mean", "max", "weighted", "maxmean"]
+
+
+class Pooling(nn.Module):
+    """Merge components `[..., C]` into `[...]`.
+
+    `"weighted"` learns Σ |wᵢ| hᵢ, and `"maxmean"` learns α max + (1 − α) mean with α in [0, 1].
+    Every kind is convex, non-decreasing and homogeneous, so it keeps the components' axioms.
+
+    Example:
+        >>> Pooling("max", 3)(torch.tensor([1.0, 4.0, 2.0]))
+        tensor(4.)
+    """
+
+    def __init__(
+        self,
+        kind: PoolingKind,
+        components: int,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.kind = arguments.one_of("pooling", kind, get_args(PoolingKind))
+        self.components = components
+        if kind == "weighted":
+            self.weight = nn.Parameter(torch.empty(components, device=device, dtype=dtype))
+        elif kind == "maxmean":
+            # Not a scalar, which FSDP2 cannot shard.
+            self.max_logit = nn.Parameter(torch.empty(1, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.kind == "weighted":
+            nn.init.constant_(self.weight, 1 / self.components)
+        elif self.kind == "maxmean":
+            nn.init.zeros_(self.max_logit)
+
+    def forward(self, h: Tensor) -> Tensor:
+        if h.shape[-1] == 1 and self.kind in ("sum", "mean", "max"):
+            return h.squeeze(-1)
+        if self.kind == "sum":
+            return h.sum(-1)
+        if self.kind == "max":
+            return largest(h)
+        if self.kind == "weighted":
+            return (h * self.weight.abs().to(h.dtype)).sum(-1)
+        mean = h.sum(-1) / h.shape[-1]  # the gradient of `mean` divides every element
+        if self.kind == "mean":
+            return mean
+        return mean.lerp(largest(h), self.max_logit.sigmoid().squeeze().to(h.dtype))
+
+    def extra_repr(self) -> str:
+        return repr(self.kind)

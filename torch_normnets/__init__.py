@@ -4,8 +4,9 @@ The names here need only torch. `callbacks`, `datamodules`, `tasks` and `diagnos
 Lightning or matplotlib, and are imported apart.
 """
 
-from torch_normnets import baselines
+from torch_normnets import baselines, constraints
 from torch_normnets.axioms import AxiomReport, check_axioms
+from torch_normnets.constraints import LagrangeConstraint, constrain
 from torch_normnets.distances import IQE, MRN, PQE, ConcaveDistance, Distance, NormDistance
 from torch_normnets.norms import DeepNorm, MahalanobisNorm, Norm, PolyhedralNorm, WideNorm
 
@@ -17,6 +18,7 @@ __all__ = [
     "ConcaveDistance",
     "DeepNorm",
     "Distance",
+    "LagrangeConstraint",
     "MahalanobisNorm",
     "Norm",
     "NormDistance",
@@ -24,4 +26,6 @@ __all__ = [
     "WideNorm",
     "baselines",
     "check_axioms",
+    "constrain",
+    "constraints",
 ]

@@ -179,9 +179,9 @@ def _trials(
 
 def _kind_of(fn: Callable[..., Tensor]) -> Kind:
     try:
-        parameters = inspect.signature(getattr(fn, "forward", fn)).parameters.values()
+        parameters = list(inspect.signature(getattr(fn, "forward", fn)).parameters.values())
     except ValueError:  # a built-in without a signature
-        parameters = {}.values()  # type: ignore[assignment]
+        parameters = []
     needed = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
     if needed not in (1, 2):
         raise ValueError(

@@ -36,7 +36,7 @@ class MLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim == 0 or x.shape[-1] != self.in_features:
             raise ValueError(
-                f"MLP has in_features={self.in_features}, but got an input of shape {list(x.shape)}."
+                f"MLP has in_features={self.in_features}, but got the shape {list(x.shape)}."
             )
         *hidden, last = self.layers
         for layer in hidden:

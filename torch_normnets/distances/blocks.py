@@ -114,9 +114,9 @@ class _Recompute(Function):
                             create_graph=twice,
                             allow_unused=True,
                         )
-                        for (place, _), part in zip(wanted, parts, strict=True):
+                        for ((i, at), _), part in zip(wanted, parts, strict=True):
                             if part is not None:
-                                add(*place, part)
+                                add(i, at, part)
                     if isinstance(piece.target[0], Tensor):
                         tile_grad[piece.target] = 0
         return (None, None, None, None, *totals)

@@ -40,7 +40,7 @@ def _covered_(starts: Tensor, reach: Tensor) -> Tensor:
 
 
 class _UnionLength(Function):
-    """The gradient is −1 for each start that opens a stretch, and 1 for each end that closes one."""
+    """The gradient is −1 for a start that opens a stretch, and 1 for an end that closes one."""
 
     @staticmethod
     def forward(ctx: Any, starts: Tensor, ends: Tensor) -> Tensor:

@@ -55,6 +55,8 @@ class IQE(Distance):
         self.component_size = size
 
     def components(self, x: Tensor, y: Tensor) -> Tensor:
+        if self.component_size == 1:
+            return (y - x).relu_()
         shape = (self.num_components, self.component_size)
         starts, order = x.unflatten(-1, shape).sort(-1)
         if x.ndim == y.ndim == 4 and x.shape[2] == y.shape[1] == 1 and len(x) == len(y):

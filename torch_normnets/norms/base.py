@@ -78,7 +78,7 @@ class Norm(Head):
             nn.init.normal_(self.weight, std=self.in_features**-0.5)
 
     def embed(self, x: Tensor) -> Tensor:
-        """The linear part, `[..., in_features] -> [..., E]`. All-pairs calls run it once per point."""
+        """The linear part, `[..., in_features] -> [..., E]`. `pairwise` runs it once per point."""
         return x if self.weight is None else nn.functional.linear(x, self.weight)
 
     def components(self, z: Tensor) -> Tensor:

@@ -1,0 +1,91 @@
+"""The cost of MaxNorm beside the usual hook and Keras's formula, and that of the other sets."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.digits import silent_trainer
+from benchmarks.timing import ms, parser, race, ratio, row, table
+from torch_normnets import constraints
+from torch_normnets.callbacks import MaxNorm, Projection
+
+
+def layers(shapes: Sequence[tuple[int, int]], share: float, device: str) -> nn.ModuleList:
+    """Units of length 0.5, and a share of them of length 2."""
+    model = nn.ModuleList(nn.Linear(i, o, bias=False, device=device) for o, i in shapes)
+    for weight in model.parameters():
+        lengths = torch.where(torch.rand(len(weight), 1, device=device) < share, 2, 0.5)
+        weight.data = nn.functional.normalize(weight.data) * lengths
+    return model
+
+
+def attached(model: nn.Module, callback: Projection) -> Callable[[], None]:
+    """All that the callback does for one step, without the step."""
+    trainer, optimizer = silent_trainer(), torch.optim.SGD(model.parameters())
+    trainer.strategy.optimizers = [optimizer]
+    callback.on_fit_start(trainer, model)
+    return lambda: callback.after_step(optimizer)
+
+
+def usual_hook(weights: Sequence[Tensor]) -> None:
+    for weight in weights:
+        weight.copy_(torch.renorm(weight, 2, 0, 1.0))
+
+
+def keras_formula(weights: Sequence[Tensor]) -> None:
+    for weight in weights:
+        norms = weight.square().sum(1, keepdim=True).sqrt()
+        weight.copy_(weight * (norms.clamp(0, 1.0) / (1e-7 + norms)))
+
+
+@torch.no_grad()
+def max_norm(name: str, shapes: Sequence[tuple[int, int]], share: float, device: str) -> None:
+    model = layers(shapes, share, device)
+    weights = list(model.parameters())
+    originals = [weight.clone() for weight in weights]
+    *times, read = race(
+        attached(model, MaxNorm(1.0)),
+        lambda: usual_hook(weights),
+        lambda: keras_formula(weights),
+        lambda: [weight.sum() for weight in weights],
+        before=lambda: torch._foreach_copy_(weights, originals),
+        seconds=1.5,
+    )
+    row(name, f"{share:.0%}", *map(ms, times), ratio(times), f"{times[0] / read:.1f}")
+
+
+@torch.no_grad()
+def every_set(size: int, device: str) -> None:
+    table(f"One projection of a {size} × {size} matrix, all units outside", "set", "time", "reads")
+    sets = [constraints.Ball(1.0, p) for p in (2, 1, torch.inf)]
+    sets += [constraints.Sphere(1.0), constraints.Shell(0.5, 1), constraints.NonNegative()]
+    sets += [constraints.Simplex(), constraints.SpectralBall(1.0), constraints.Orthogonal()]
+    model = layers([(size, size)], 1.0, device)
+    weight, original = model[0].weight, model[0].weight.clone()
+    for onto in sets:
+        ours, read = race(
+            attached(model, Projection(onto)), weight.sum, before=lambda: weight.copy_(original)
+        )
+        row(onto, ms(ours), f"{ours / read:.0f}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parser(__doc__).parse_args(argv)
+    torch.manual_seed(0)
+    cases = {
+        "24 of 1024 × 1024": [(1024, 1024)] * 24,
+        "200 of 64 × 64": [(64, 64)] * 200,
+        "200 of mixed shapes": [(8 + i % 90, 16 + 7 * i % 110) for i in range(200)],
+        "1 of 250,000 × 100": [(250_000, 100)],
+    }
+    columns = ("MaxNorm", "renorm hook", "Keras's formula", "speed-up", "reads of the weights")
+    table("Max-norm after one step", "tensors", "units too long", *columns)
+    for name, shapes in ({"tiny": [(4, 4)]} if args.quick else cases).items():
+        for share in (0.05, 1.0):
+            max_norm(name, shapes, share, args.device)
+    every_set(8 if args.quick else 1024, args.device)
+
+
+if __name__ == "__main__":
+    main()

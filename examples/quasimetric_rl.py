@@ -1,0 +1,142 @@
+"""Quasimetric RL (Wang, Torralba, Isola and Zhang, 2023) in a grid world with one-way doors.
+
+From single transitions alone, it pushes all distances up while a Lagrange constraint keeps each
+observed step at a cost of 1. The largest quasimetric that allows is the shortest-path distance.
+"""
+
+import argparse
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import lightning as L
+import numpy as np
+import torch
+from lightning.pytorch.callbacks import TQDMProgressBar
+from matplotlib.figure import Figure
+from scipy import sparse
+from scipy.sparse.csgraph import shortest_path
+from torch import Tensor, nn
+
+from torch_normnets import IQE, LagrangeConstraint
+from torch_normnets.callbacks import DualAscent
+
+EPSILON = 0.25
+MOVES = ((0, 1), (1, 0), (0, -1), (-1, 0))
+
+
+def make_world(rooms: int, seed: int, room_size: int = 4) -> Tensor:
+    """The next state `[states, 4]` for each move. Next rooms share a door, often one-way."""
+    rng, side = np.random.default_rng(seed), rooms * room_size
+    doors = set()
+    for row, column, (down, right) in (
+        (r, c, m) for r in range(rooms) for c in range(rooms) for m in MOVES[:2]
+    ):
+        offset = rng.integers(room_size)
+        near = (
+            row * room_size + (room_size - 1 if down else offset),
+            column * room_size + (room_size - 1 if right else offset),
+        )
+        far = (near[0] + down, near[1] + right)
+        doors |= [{(near, far)}, {(far, near)}, {(near, far), (far, near)}][rng.integers(3)]
+
+    def after(cell: tuple[int, int], move: tuple[int, int]) -> int:
+        new = (cell[0] + move[0], cell[1] + move[1])
+        same_room = all(a // room_size == b // room_size for a, b in zip(cell, new, strict=True))
+        row, column = new if same_room or ((cell, new) in doors and max(new) < side) else cell
+        return row * side + column
+
+    return torch.tensor([[after(divmod(s, side), move) for move in MOVES] for s in range(side**2)])
+
+
+class QuasimetricRL(L.LightningModule):
+    def __init__(self, states: int, horizon: float) -> None:
+        super().__init__()
+        self.encoder, self.distance = nn.Embedding(states, 128), IQE(128)
+        nn.init.normal_(self.encoder.weight, std=0.1)
+        self.step_cost = LagrangeConstraint(max_value=EPSILON**2)
+        self.horizon = horizon
+
+    def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
+        state, following = map(self.encoder, batch)
+        to_goals = self.distance(state, following.roll(1, 0))
+        spread = nn.functional.softplus(self.horizon - to_goals, beta=0.1).mean()
+        overshoot = (self.distance(state, following) - 1).relu().square().mean()
+        return spread + self.step_cost(overshoot)
+
+    def configure_optimizers(self) -> object:
+        optimizer = torch.optim.Adam(self.parameters(), lr=0.05, fused=True)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.max_steps)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+def transitions(world: Tensor, size: int = 512) -> Iterator[tuple[Tensor, Tensor]]:
+    while True:
+        states = torch.randint(len(world), (size,))
+        yield states, world[states, torch.randint(4, (size,))]
+
+
+def true_distances(world: Tensor) -> Tensor:
+    ends = np.arange(len(world)).repeat(4), world.flatten().numpy()
+    links = sparse.coo_array((np.ones(world.numel()), ends)).tocsr()
+    return torch.from_numpy(shortest_path(links, unweighted=True)).float()
+
+
+def greedy_steps(world: Tensor, learned: Tensor) -> Tensor:
+    """Steps from each start to each goal, always moving to the successor that seems nearest."""
+    goals = torch.arange(len(world))
+    states, steps = goals[:, None].expand_as(learned), torch.zeros_like(learned)
+    policy = world.gather(1, learned[world].argmin(1))  # [state, goal]
+    for _ in range(len(world)):
+        under_way = states != goals
+        states, steps = policy.gather(0, states).where(under_way, states), steps + under_way
+    return steps.where(states == goals, torch.inf)
+
+
+def main(argv: Sequence[str] | None = None) -> list[tuple[float, float]]:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("outputs/quasimetric_rl"))
+    parser.add_argument("--layouts", type=int, nargs="+", default=[1, 2, 3], help="their seeds")
+    parser.add_argument("--rooms", type=int, default=3, help="along each side")
+    parser.add_argument("--steps", type=int, default=3000)
+    args = parser.parse_args(argv)
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", ".*LeafSpec")
+
+    figure = Figure(figsize=(3.6 * len(args.layouts), 3.6), layout="constrained")
+    results = []
+    for seed, axes in zip(
+        args.layouts, figure.subplots(1, len(args.layouts), squeeze=False)[0], strict=True
+    ):
+        torch.manual_seed(seed)
+        world = make_world(args.rooms, seed)
+        model = QuasimetricRL(len(world), horizon=4 * len(world) ** 0.5)
+        L.Trainer(
+            accelerator="cpu",
+            max_steps=args.steps,
+            callbacks=[DualAscent(), TQDMProgressBar(refresh_rate=100)],
+            default_root_dir=args.out,
+            enable_checkpointing=False,
+            enable_model_summary=False,
+        ).fit(model, transitions(world))
+
+        with torch.no_grad():
+            learned = model.distance.pairwise(model.encoder.weight)
+        truth, taken = true_distances(world), greedy_steps(world, learned)
+        reachable = truth.isfinite() & (truth > 0)
+        reached = reachable & taken.isfinite()
+        success = (reached.sum() / reachable.sum()).item()
+        detour = (taken / truth)[reached].mean().item() - 1
+        results.append((success, detour))
+        print(f"Layout {seed}: {success:.1%} of reachable goals, on paths {detour:.1%} too long")
+        axes.plot(truth[reachable], learned[reachable], ".", markersize=2, alpha=0.2)
+        axes.axline((0, 0), slope=1, color="k", linewidth=0.8)
+        axes.set(title=f"Layout {seed}", xlabel="shortest path", ylabel="learned distance")
+    figure.savefig(args.out / "distances.png", dpi=110)
+    print(f"Saved {args.out / 'distances.png'}")
+    return results
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,155 @@
+import copy
+
+import pytest
+import torch
+from lightning.fabric import Fabric
+from torch.testing import assert_close
+
+from tests.training import Regression, batches, trainer
+from torch_normnets import LagrangeConstraint
+from torch_normnets.callbacks import DualAscent
+
+
+def after(constraint, *values, **options):
+    history = []
+    for value in values:
+        constraint(torch.tensor(value), **options)
+        constraint.step()
+        history.append(constraint.multiplier.tolist())
+    return history
+
+
+def slope(constraint, value, **options):
+    x = torch.tensor(value, requires_grad=True)
+    return torch.autograd.grad(constraint(x, **options), x)[0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("limit", "expected", "last_slope"),
+    [
+        ({"max_value": 1}, [1.0, 0.0, 0.5], 0.5),
+        ({"min_value": 1}, [0.0, 1.5, 1.0], -1.0),
+        ({"equals": 1}, [1.0, -0.5, 0.0], 0.0),
+    ],
+)
+def test_the_textbook_rule_by_hand(limit, expected, last_slope):
+    constraint = LagrangeConstraint(**limit, lr=0.5)
+    assert after(constraint, 3.0, -2.0, 2.0) == expected
+    assert slope(constraint, 7.0) == last_slope
+
+
+def test_pi_control_by_hand():
+    constraint = LagrangeConstraint(max_value=0, lr=0.5, proportional=2, smoothing=0.5, init=1)
+    # ξ = 2, then 1.5.
+    assert after(constraint, 4.0, 1.0) == [1 + 2 + 2 * 2, 7 + 0.5 - 2 * 0.5]
+
+
+def test_each_entry_of_a_vector_has_its_own_multiplier():
+    constraint = LagrangeConstraint(max_value=[1, 2, 3], lr=1)
+    assert after(constraint, [2.0, 2.0, 5.0], [2.0, 3.0, torch.nan]) == [[1, 0, 2], [2, 1, 2]]
+    assert LagrangeConstraint(equals=0, shape=(2, 3)).multiplier.shape == (2, 3)
+
+
+def test_damping():  # C13
+    assert LagrangeConstraint(max_value=1, init=2, damping=0)(torch.tensor(4.0)) == 2 * 3
+    damped = LagrangeConstraint(max_value=1, init=2, damping=4)
+    assert damped(torch.tensor(4.0)) == 2 * 3 + 2 * 9
+    assert damped(torch.tensor(-4.0)) == -(2**2) / (2 * 4)
+    assert [slope(damped, x) for x in (4.0, 0.75, -4.0)] == [14, 1, 0]
+    assert slope(LagrangeConstraint(equals=1, init=2, damping=4), -4.0) == 2 - 20
+
+
+def test_the_measurement_moves_the_multiplier_and_the_stand_in_gives_the_gradient():
+    constraint = LagrangeConstraint(max_value=1, lr=1, damping=2)
+    assert after(constraint, 0.0, measured=4) == [3]
+    assert slope(constraint, 0.0, measured=torch.tensor(2)) == 3 + 2 * 1
+
+
+def test_a_step_uses_the_mean_of_training_calls_only():
+    constraint = LagrangeConstraint(max_value=0, lr=1)
+    for value in (1.0, 2.0, 6.0):
+        constraint(torch.tensor(value))
+    with torch.no_grad():
+        constraint(torch.tensor(100.0))
+    constraint.eval()(torch.tensor(100.0))
+    constraint.step()
+    constraint.step()
+    assert constraint.multiplier == 3
+
+
+def test_state_survives_half_precision_and_is_no_parameter():
+    constraint = LagrangeConstraint(max_value=0, lr=1e-3, init=1).bfloat16()
+    constraint(torch.ones((), dtype=torch.bfloat16))
+    constraint.step()
+    assert constraint.multiplier.item() == pytest.approx(1.001)
+    assert not [*constraint.parameters(), *constraint.buffers()]
+    fresh = LagrangeConstraint(max_value=0)
+    fresh.load_state_dict(copy.deepcopy(constraint).state_dict())
+    assert fresh.multiplier == constraint.multiplier
+    with pytest.raises(RuntimeError, match="has shape"):
+        LagrangeConstraint(max_value=0, shape=2).load_state_dict(constraint.state_dict())
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1.0, 1e3])
+@pytest.mark.parametrize(
+    ("limit", "x", "multiplier"),
+    [
+        ({"max_value": 1}, 1, 4),
+        ({"max_value": 0}, 0, 6),
+        ({"min_value": 5}, 5, 4),
+        ({"equals": 5}, 5, -4),
+        ({"max_value": 10}, 3, 0),
+    ],
+)
+def test_the_automatic_rule_finds_the_saddle_point(limit, x, multiplier, scale):
+    fabric, constraint = Fabric(accelerator="cpu"), LagrangeConstraint(**limit)
+    model = torch.nn.ParameterDict({"x": torch.zeros(())})
+    model.constraint = constraint
+    _, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), lr=0.05 / scale))
+    for _ in range(600):
+        optimizer.zero_grad()
+        fabric.backward(scale * (model["x"] - 3) ** 2 + constraint(model["x"]))
+        optimizer.step()
+        constraint.step()
+    assert model["x"].item() == pytest.approx(x, abs=5e-3)
+    assert constraint.multiplier.item() == pytest.approx(scale * multiplier, rel=5e-3)
+
+
+def test_a_limit_that_cannot_be_met_keeps_the_multiplier_finite():
+    constraint = LagrangeConstraint(max_value=1)
+    assert 1e3 < after(constraint, *[2.0] * 1500)[-1] < 1e13
+
+
+def test_a_constraint_that_nothing_steps_raises():
+    model = Regression(LagrangeConstraint(max_value=1))
+    trainer(DualAscent(), max_epochs=1).fit(model, batches())
+    with pytest.raises(RuntimeError, match=r"DualAscent\(\).*step\(\)"):
+        trainer(max_epochs=1).fit(model, batches())
+
+
+def test_a_model_left_in_eval_mode_still_moves_its_multiplier():
+    models = [Regression(LagrangeConstraint(max_value=0.01)) for _ in range(2)]
+    for model in (models[0], models[1].eval()):
+        trainer(DualAscent(), max_epochs=1).fit(model, batches())
+    assert models[0].constraint.multiplier > 0
+    assert_close(*(model.constraint.multiplier for model in models))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: LagrangeConstraint(), "exactly one"),
+        (lambda: LagrangeConstraint(max_value=1, equals=0), "exactly one"),
+        (lambda: LagrangeConstraint(max_value=torch.nan), "finite"),
+        (lambda: LagrangeConstraint(max_value=[1, 2], shape=3), "does not fit"),
+        (lambda: LagrangeConstraint(max_value=1, lr=-1), "positive"),
+        (lambda: LagrangeConstraint(max_value=1, init=-1), "init"),
+        (lambda: LagrangeConstraint(max_value=1, damping=-1), "damping"),
+        (lambda: LagrangeConstraint(max_value=1, proportional=1), "own gains"),
+        (lambda: LagrangeConstraint(max_value=1)(torch.ones(8)), "mean over the batch"),
+        (lambda: trainer(DualAscent()).fit(Regression(), batches()), "no LagrangeConstraint"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

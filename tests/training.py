@@ -1,0 +1,241 @@
+"""A small regression problem, trained by a real Trainer or by a hand-written loop."""
+
+import copy
+
+import lightning.pytorch as lightning
+import torch
+from lightning.pytorch.loggers import Logger
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from torch_normnets import LagrangeConstraint
+from torch_normnets.callbacks import DualAscent, MaxNorm, NormBudget, NormPenalty, Projection
+from torch_normnets.constraints import Sphere
+
+QUIET = {
+    "accelerator": "cpu",
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+    "num_sanity_val_steps": 0,
+}
+
+
+def trainer(*callbacks, package=lightning, **options):
+    return package.Trainer(callbacks=list(callbacks), **{**QUIET, **options})
+
+
+class Recorder(Logger):
+    """Keeps each curve as a list of (step, value)."""
+
+    name, version = "recorder", 0
+
+    def __init__(self):
+        super().__init__()
+        self.curves = {}
+
+    def log_metrics(self, metrics, step=None):
+        for name, value in metrics.items():
+            self.curves.setdefault(name, []).append((step, value))
+
+    def log_hyperparams(self, *args, **kwargs):
+        pass
+
+    def last(self, name):
+        return self.curves[name][-1][1]
+
+
+def batches(count=7, size=4, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(1)
+    x = torch.randn(count * size, 5, generator=generator)
+    return DataLoader(TensorDataset(x.to(dtype), (3 * x[:, :2] + 1).to(dtype)), batch_size=size)
+
+
+def repeated(count, size=4):
+    return DataLoader([next(iter(batches(1, size)))] * count, batch_size=None)
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, lr=0.05, momentum=0.5)
+
+
+class RegressionMixin:
+    """Knows nothing of the callbacks, and holds a LagrangeConstraint only if given one."""
+
+    def __init__(self, constraint=None, optimizer=sgd):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.last = nn.Linear(5, 6), nn.Linear(6, 2)
+        self.constraint, self.make_optimizer = constraint, optimizer
+
+    def forward(self, x):
+        return self.last(self.first(x).tanh())
+
+    def parts(self, batch):
+        """The loss, and the quantity that the constraint is on."""
+        output = self(batch[0])
+        return (output - batch[1]).square().mean(), output.square().mean()
+
+    def training_step(self, batch, batch_idx):
+        loss, quantity = self.parts(batch)
+        return loss + self.constraint(quantity) if self.constraint else loss
+
+    def configure_optimizers(self):
+        return self.make_optimizer(self.parameters())
+
+
+class Regression(RegressionMixin, lightning.LightningModule):
+    pass
+
+
+class Kind:
+    """One kind of callback, beside the same thing written by hand."""
+
+    def __init__(self):
+        self.multiplier = 0.0
+
+    def constraint(self):
+        return None
+
+    def term(self, weights, quantity):
+        """What is added to the loss of each batch."""
+        return 0.0
+
+    def edit(self, weights):
+        """Comes between the backward pass and clipping."""
+
+    def after(self, weights, quantities):
+        """Comes after each real step."""
+
+    def actual_multiplier(self, callback, model):
+        return torch.tensor(0.0)
+
+
+class MaxNormKind(Kind):
+    def callback(self):
+        return MaxNorm(0.6)
+
+    def after(self, weights, quantities):
+        for weight in weights:
+            weight.mul_((0.6 / weight.norm(dim=1, keepdim=True)).clamp(max=1))
+
+
+class SphereKind(Kind):
+    def callback(self):
+        return Projection(Sphere(1.0), tangent=True)
+
+    def edit(self, weights):
+        for weight in weights:
+            unit = nn.functional.normalize(weight, dim=1)
+            weight.grad -= (weight.grad * unit).sum(1, keepdim=True) * unit
+
+    def after(self, weights, quantities):
+        for weight in weights:
+            weight.copy_(nn.functional.normalize(weight, dim=1))
+
+
+class PenaltyKind(Kind):
+    def callback(self):
+        return NormPenalty(0.2, power=1, per="unit")
+
+    def term(self, weights, quantity):
+        return 0.2 * sum(weight.norm(dim=1).sum() for weight in weights)
+
+
+class BudgetKind(Kind):
+    def callback(self):
+        return NormBudget(1.0, lr=0.1)
+
+    def omega(self, weights):
+        return torch.cat([weight.flatten() for weight in weights]).norm()
+
+    def term(self, weights, quantity):
+        return self.multiplier * (self.omega(weights) - 1.0)
+
+    def after(self, weights, quantities):
+        self.multiplier = max(0.0, self.multiplier + 0.1 * (self.omega(weights).item() - 1.0))
+
+    def actual_multiplier(self, callback, model):
+        return callback.multiplier
+
+
+class LagrangeKind(Kind):
+    def callback(self):
+        return DualAscent()
+
+    def constraint(self):
+        return LagrangeConstraint(max_value=0.05, lr=0.1)
+
+    def term(self, weights, quantity):
+        return self.multiplier * (quantity - 0.05)
+
+    def after(self, weights, quantities):
+        mean = sum(quantities) / len(quantities)
+        self.multiplier = max(0.0, self.multiplier + 0.1 * (mean - 0.05))
+
+    def actual_multiplier(self, callback, model):
+        return model.constraint.multiplier
+
+
+KINDS = {
+    "MaxNorm": MaxNormKind,
+    "Projection": SphereKind,
+    "NormPenalty": PenaltyKind,
+    "NormBudget": BudgetKind,
+    "DualAscent": LagrangeKind,
+}
+
+
+class Reference:
+    """The hand-written loop."""
+
+    def __init__(self, kind, optimizer=sgd, dtype=torch.float32):
+        self.kind, self.model = kind, Regression().to(dtype)
+        self.optimizer = optimizer(self.model.parameters())
+        self.history = []
+
+    def weights(self):
+        layers = (self.model.first, self.model.last)
+        return [layer.weight for layer in layers if layer.weight.requires_grad]
+
+    def step(self, group, accumulate=1, clip=None, autocast=None):
+        quantities = []
+
+        def closure():
+            quantities.clear()
+            self.optimizer.zero_grad()
+            for batch in group:
+                with torch.autocast("cpu", autocast, enabled=autocast is not None):
+                    loss, quantity = self.model.parts(batch)
+                loss = (loss + self.kind.term(self.weights(), quantity)) / accumulate
+                loss.backward()
+                quantities.append(quantity.item())
+            with torch.no_grad():
+                self.kind.edit(self.weights())
+            if clip:
+                nn.utils.clip_grad_norm_(self.model.parameters(), clip)
+            return loss
+
+        self.optimizer.step(closure)
+        with torch.no_grad():
+            self.kind.after(self.weights(), quantities)
+        self.history.append(copy.deepcopy(self.model.state_dict()))
+
+    def run(self, data, epochs=1, accumulate=1, skip=(), **options):
+        for _ in range(epochs):
+            items = list(enumerate(data))
+            for start in range(0, len(items), accumulate):
+                group = [batch for i, batch in items[start : start + accumulate] if i not in skip]
+                if group:
+                    self.step(group, accumulate, **options)
+        return self
+
+    def check(self, model, callback, tolerance=2e-5):
+        close = {"rtol": tolerance, "atol": tolerance, "check_dtype": False}
+        for name, expected in self.model.state_dict().items():
+            torch.testing.assert_close(model.state_dict()[name], expected, **close)
+        multiplier = self.kind.actual_multiplier(callback, model)
+        torch.testing.assert_close(
+            multiplier, torch.tensor(self.kind.multiplier, dtype=torch.float64), **close
+        )

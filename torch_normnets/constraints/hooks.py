@@ -1,0 +1,98 @@
+"""Hooks around the step of an optimizer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torch_normnets.constraints.precision import widest
+from torch_normnets.constraints.sharding import on_this_rank
+
+Closure = Callable[[], Any]
+
+
+class StepHooks:
+    """Calls `before` ahead of each step, and `after` once it is taken, until `remove` is called.
+
+    `before` gets the step's closure, or None, and returns the closure to use. Both fire twice if
+    the optimizer's class calls `super().step()`. As a context manager, it removes itself on exit.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        before: Callable[[Optimizer, Closure | None], Closure | None],
+        after: Callable[[Optimizer], None],
+    ) -> None:
+        def pre_hook(stepping: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if len(args) > 1:  # the first is the optimizer
+                return (args[0], before(stepping, args[1]), *args[2:]), kwargs
+            closure = before(stepping, kwargs.get("closure"))
+            return args, kwargs if closure is None else {**kwargs, "closure": closure}
+
+        self._handles = [
+            optimizer.register_step_pre_hook(pre_hook),
+            optimizer.register_step_post_hook(lambda stepping, *_: after(stepping)),
+        ]
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def __enter__(self) -> "StepHooks":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+
+def unwrapped(optimizer: Any) -> Optimizer:
+    """The torch optimizer inside Lightning's, Fabric's or Accelerate's wrapper."""
+    while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = optimizer.optimizer
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"Constraints hook into a torch.optim.Optimizer, but got {type(optimizer).__name__}."
+        )
+    return optimizer
+
+
+def took_effect(optimizer: Optimizer) -> Tensor | bool:
+    """False in a step that a fused optimizer skips because a gradient scaler overflowed."""
+    found_inf = getattr(optimizer, "found_inf", None)
+    return True if found_inf is None else found_inf.squeeze() == 0
+
+
+def has_gradients(optimizer: Optimizer) -> bool:
+    return any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
+
+
+@torch.no_grad()
+def squared_gradient(optimizer: Optimizer) -> Tensor | None:
+    """The squared norm of this rank's share of the gradient, or None if there is none."""
+    grads = [p.grad for group in optimizer.param_groups for p in group["params"]]
+    local = [g._values() if g.is_sparse else on_this_rank(g) for g in grads if g is not None]
+    if not local:
+        return None
+    device = local[0].device
+    norms = torch.stack([norm.to(device) for norm in torch._foreach_norm(local)])
+    return norms.to(widest(device)).square().sum()
+
+
+def refuse_flat_shards(owner: str, *parts: object) -> None:
+    """Raise if a strategy or a module is one of FSDP1 or DeepSpeed."""
+    for part in parts:
+        for thing in part.modules() if isinstance(part, nn.Module) else [part]:
+            names = " ".join(base.__name__ for base in type(thing).__mro__)
+            if "DeepSpeed" in names:
+                reason = "DeepSpeed overwrites the weights from its own master copy"
+            elif "FSDPStrategy" in names or "FullyShardedDataParallel" in names:
+                reason = "FSDP1 flattens the weights into slices that have no hidden units"
+            else:
+                continue
+            raise RuntimeError(
+                f"{owner} cannot work under {type(thing).__name__}: {reason}. Use "
+                '"ddp", "ddp_spawn", or ModelParallelStrategy with FSDP2.'
+            )

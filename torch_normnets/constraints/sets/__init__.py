@@ -1,0 +1,20 @@
+"""Sets with a known nearest point."""
+
+from torch_normnets.constraints.sets.ball import Ball
+from torch_normnets.constraints.sets.base import ConstraintSet
+from torch_normnets.constraints.sets.box import Box, NonNegative
+from torch_normnets.constraints.sets.shell import Shell, Sphere
+from torch_normnets.constraints.sets.simplex import Simplex
+from torch_normnets.constraints.sets.spectral import Orthogonal, SpectralBall
+
+__all__ = [
+    "Ball",
+    "Box",
+    "ConstraintSet",
+    "NonNegative",
+    "Orthogonal",
+    "Shell",
+    "Simplex",
+    "SpectralBall",
+    "Sphere",
+]

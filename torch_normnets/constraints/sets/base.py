@@ -1,0 +1,47 @@
+"""The base class of constraint sets."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor
+
+from torch_normnets.constraints.precision import measuring_dtype, norms
+
+
+class ConstraintSet(ABC):
+    """A set that weights can be projected onto. Subclass it and write `project`.
+
+    Example:
+        >>> import torch
+        >>> class ZeroMean(ConstraintSet):
+        ...     def project(self, x):
+        ...         return x - x.mean(-1, keepdim=True)
+        >>> ZeroMean().violation(torch.tensor([[1.0, -1.0, 2.0, -2.0], [1.0, 1.0, 1.0, 1.0]]))
+        tensor([0., 2.])
+    """
+
+    axes: int = 1
+    """The trailing axes that make one point: 1 for vectors, 2 for matrices, 0 for entries."""
+
+    keeps_zeros: bool = False
+    """Whether entries that are zero stay zero, as pruned weights need."""
+
+    @abstractmethod
+    def project(self, x: Tensor) -> Tensor:
+        """The point of the set nearest to `x` in Euclidean distance. `x` is left as it is."""
+
+    def violation(self, x: Tensor) -> Tensor:
+        """The Euclidean distance to the set from each vector, or each matrix, in `x`."""
+        x = x.to(measuring_dtype(x))
+        dims = tuple(range(x.ndim))[-max(1, self.axes) :]
+        return norms(x - self.project(x), 2, dims).squeeze(dims)
+
+    def __repr__(self) -> str:
+        settings = (f"{key}={value!r}" for key, value in vars(self).items() if key[0] != "_")
+        return f"{type(self).__name__}({', '.join(settings)})"
+
+    def _checked(self, x: Tensor) -> Tensor:
+        if not x.is_floating_point():
+            raise TypeError(f"{self} needs a floating-point tensor, but got {x.dtype}.")
+        if x.ndim < self.axes:
+            raise ValueError(f"{self} acts on the last {self.axes} axes, but got {list(x.shape)}.")
+        return x

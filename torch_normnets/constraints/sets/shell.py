@@ -1,0 +1,54 @@
+"""Limits on the Euclidean length from both sides."""
+
+import torch
+from torch import Tensor
+
+from torch_normnets import arguments
+from torch_normnets.constraints.precision import margin, norms
+from torch_normnets.constraints.sets.base import ConstraintSet
+
+
+class Shell(ConstraintSet):
+    """min_radius ≤ ‖x‖₂ ≤ max_radius.
+
+    Every direction is equally near to the zero vector; it gets the one with equal entries.
+
+    Example:
+        >>> Shell(1.0, 2.0).project(torch.tensor([[0.0, 0.5], [3.0, 4.0]]))
+        tensor([[0.0000, 1.0000],
+                [1.2000, 1.6000]])
+    """
+
+    keeps_zeros = True
+
+    def __init__(self, min_radius: float, max_radius: float) -> None:
+        self.min_radius = arguments.non_negative("min_radius", min_radius)
+        self.max_radius = arguments.positive("max_radius", max_radius)
+        if min_radius > max_radius:
+            raise ValueError(
+                f"min_radius={min_radius} is above max_radius={max_radius}. Swap them."
+            )
+
+    def project(self, x: Tensor) -> Tensor:
+        lengths = norms(self._checked(x), 2, (x.ndim - 1,))
+        low, high = self.min_radius, self.max_radius
+        room = min(margin(x), (high - low) / (high + low))
+        wanted = lengths.clamp(low * (1 + room), high * (1 - room))
+        inside = (low <= lengths) & (lengths <= high)
+        vanished = ~inside & (lengths < 1e3 * torch.finfo(lengths.dtype).tiny ** 0.5)
+        factors = (wanted / lengths).masked_fill(inside | vanished, 1)
+        return (x * factors).add_(vanished * wanted / max(1, x.shape[-1]) ** 0.5).to(x.dtype)
+
+
+class Sphere(Shell):
+    """‖x‖₂ = radius, to the rounding of the type of x."""
+
+    def __init__(self, radius: float) -> None:
+        super().__init__(arguments.positive("radius", radius), radius)
+
+    @property
+    def radius(self) -> float:
+        return self.max_radius
+
+    def __repr__(self) -> str:
+        return f"Sphere(radius={self.radius})"

@@ -1,0 +1,48 @@
+"""Limits on singular values. Each projection costs one decomposition."""
+
+import torch
+from torch import Tensor
+
+from torch_normnets import arguments
+from torch_normnets.constraints.precision import margin, measuring_dtype
+from torch_normnets.constraints.sets.base import ConstraintSet
+
+
+class SpectralBall(ConstraintSet):
+    """Matrices whose largest singular value is at most `radius`. Those inside are kept bit for bit.
+
+    Example:
+        >>> SpectralBall(2.0).project(torch.tensor([[3.0, 0.0], [0.0, 1.0]])).diagonal()
+        tensor([2., 1.])
+    """
+
+    axes = 2
+
+    def __init__(self, radius: float) -> None:
+        self.radius = arguments.positive("radius", radius)
+
+    def project(self, x: Tensor) -> Tensor:
+        left, values, right = _svd(self._checked(x))
+        # The rounding errors of a matrix can add up to more than those of a vector.
+        clipped = values.clamp(max=self.radius * (1 - 2 * margin(x)))
+        outside = values[..., :1, None] > self.radius
+        return torch.where(outside, ((left * clipped.unsqueeze(-2)) @ right).to(x.dtype), x)
+
+
+class Orthogonal(ConstraintSet):
+    """Matrices with orthonormal rows or columns, whichever are fewer. The nearest to UΣVᵀ is UVᵀ.
+
+    Example:
+        >>> Orthogonal().project(torch.tensor([[3.0, 0.0], [0.0, -0.5]])).diagonal()
+        tensor([ 1., -1.])
+    """
+
+    axes = 2
+
+    def project(self, x: Tensor) -> Tensor:
+        left, _, right = _svd(self._checked(x))
+        return (left @ right).to(x.dtype)
+
+
+def _svd(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return torch.linalg.svd(x.to(measuring_dtype(x)), full_matrices=False)

@@ -1,0 +1,103 @@
+"""Fits an encoder and a distance to labelled pairs."""
+
+from itertools import islice
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from torch_normnets import arguments
+from torch_normnets.diagnostics.metrics import RelativeError
+from torch_normnets.distances import Distance
+from torch_normnets.tasks.running import is_logging_step, planned_steps
+
+Batch = tuple[Tensor, Tensor, Tensor]
+
+
+class DistanceRegression(LightningModule):
+    """Minimises the relative error of scale × head(encoder(source), encoder(target)).
+
+    Batches are `(source, target, cost)`. Adam's rate rises for 50 steps, then falls to zero at the
+    end of the run. `scale` is set from the first batches, so that costs may be in any unit, and is
+    in the state dict. It logs `train_relative_error`, and the same for `val` and `test`.
+
+    Args:
+        encoder: Maps a batch of sources or targets to `[..., head.in_features]`.
+        head: A `Distance`.
+        lr: Adam's highest rate.
+    """
+
+    scale: Tensor
+    typical_cost: Tensor
+
+    def __init__(self, encoder: nn.Module, head: Distance, *, lr: float = 3e-3) -> None:
+        super().__init__()
+        if not isinstance(head, Distance):
+            raise TypeError(
+                f"head must be a Distance, not {type(head).__name__}. Wrap a norm in NormDistance."
+            )
+        self.encoder, self.head, self.lr = encoder, head, arguments.positive("lr", lr)
+        self.register_buffer("scale", torch.ones(()))
+        self.register_buffer("typical_cost", torch.zeros(()))
+        self.val_error, self.test_error = RelativeError(), RelativeError()
+
+    def forward(self, source: Tensor, target: Tensor) -> Tensor:
+        """The predicted costs, in the unit of the labels."""
+        return self._predict(source, target)
+
+    def configure_optimizers(self) -> Any:
+        self._steps = steps = planned_steps(self)
+        optimizer = torch.optim.Adam(self.parameters(), self.lr, betas=(0.9, 0.99), fused=True)
+        schedule = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: min(1, (step + 1) / 50) * max(0, 1 - step / steps)
+        )
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    @torch.no_grad()
+    def on_train_start(self) -> None:
+        if self.typical_cost > 0:  # trained before
+            return
+        batches = [
+            self.transfer_batch_to_device(
+                self.trainer.precision_plugin.convert_input(b), self.device, 0
+            )
+            for b in islice(self.trainer.train_dataloader or (), 4)
+        ]
+        predicted = torch.cat([self._predict(s, t).flatten() for s, t, _ in batches]).float()
+        cost = torch.cat([cost.flatten() for _, _, cost in batches]).float()
+        usable = (cost > 0) & cost.isfinite()
+        if not usable.any():
+            raise ValueError("The first training batches have no positive, finite cost.")
+        ratio = (predicted / cost)[usable].median()
+        typical = cost[usable].median()
+        found = torch.stack([1 / ratio if ratio > 0 else typical, typical])
+        self.scale, self.typical_cost = self.trainer.strategy.reduce(found).to(self.scale).unbind()
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        source, target, cost = batch
+        known = cost.isfinite()
+        cost = cost.where(known, 0)
+        # A floor gives pairs at no cost an error too, and keeps them from swamping the rest.
+        size = cost.maximum(1e-2 * self.typical_cost)
+        predicted = self._predict_in_training(source, target, size)
+        if predicted.shape != cost.shape:
+            raise ValueError(f"{list(predicted.shape)} pairs came with {list(cost.shape)} costs.")
+        loss = (known * (predicted - cost).abs() / size).mean()
+        if is_logging_step(self):
+            self.log("train_relative_error", loss, prog_bar=True)
+        return loss
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        self.val_error.update(self._predict(*batch[:2]), batch[2])
+        self.log("val_relative_error", self.val_error, prog_bar=True)
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self.test_error.update(self._predict(*batch[:2]), batch[2])
+        self.log("test_relative_error", self.test_error)
+
+    def _predict_in_training(self, source: Tensor, target: Tensor, size: Tensor) -> Tensor:
+        return self._predict(source, target)
+
+    def _predict(self, source: Tensor, target: Tensor) -> Tensor:
+        return self.scale * self.head(self.encoder(source), self.encoder(target))

@@ -1,0 +1,202 @@
+"""Fits a norm to labelled points."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, distributed, nn
+
+from torch_normnets import arguments
+from torch_normnets.distances import Distance
+from torch_normnets.norms import Norm
+from torch_normnets.tasks.optimizer import AdamThenLBFGS
+from torch_normnets.tasks.recipe import Recipe, plan
+from torch_normnets.tasks.running import is_logging_step, planned_steps, run
+
+MAX_HELD_POINTS = 4096
+"""Up to this many training points are held whole, for L-BFGS."""
+
+_BATCH_SIZE = 512
+Batch = tuple[Tensor, Tensor]
+
+
+class NormRegression(LightningModule):
+    """Minimises the squared error of `head(x)` on batches `(x, target)`.
+
+    The recipe spans the Trainer's `max_steps` or `max_epochs`, and sees only training points:
+
+    1. Inputs are whitened and labels scaled, inside the optimizer, so their units do not matter.
+    2. With at most 8 features, a search for small polytopes gives a `PolyhedralNorm` its facets. If
+       one explains the labels exactly, it labels more directions for any other `Norm`.
+    3. Adam follows a cosine schedule.
+    4. With at most 4,096 points, L-BFGS finishes on all of them at once.
+
+    It logs `train_mse`, `val_mse` and `test_mse`.
+
+    Args:
+        head: A `Norm`, or any module `[..., features] -> [...]`.
+        lr: Adam's first rate.
+        polish: The share of the steps that go to L-BFGS.
+        polytopes: Whether to take step 2.
+    """
+
+    def __init__(
+        self, head: nn.Module, *, lr: float = 0.02, polish: float = 0.15, polytopes: bool = True
+    ) -> None:
+        super().__init__()
+        if isinstance(head, Distance):
+            raise TypeError(f"{type(head).__name__} takes two points. Use DistanceRegression.")
+        if arguments.non_negative("polish", polish) > 1:
+            raise ValueError(f"polish is a share of the steps, at most 1, but got {polish}.")
+        self.head, self.lr = head, arguments.positive("lr", lr)
+        self.polish, self.polytopes = polish, polytopes
+        self._sample: tuple[Tensor, Tensor, bool] | None = None
+        self._held: Batch | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(x)
+
+    def configure_optimizers(self) -> AdamThenLBFGS:
+        return AdamThenLBFGS(self.head.parameters(), self.lr)
+
+    def on_train_start(self) -> None:
+        x, target, is_whole = self._sample or self._sampled(self.trainer.train_dataloader)
+        _check(self.head, x, target)
+        self._recipe: Recipe = plan(self.head, x, target, is_whole, self.polytopes)
+        recipe, optimizer, steps = self._recipe, self._optimizer, planned_steps(self)
+        if self.global_step == 0:
+            recipe.initialise(self.head, x, target)
+        if isinstance(self.head, Norm) and self.head.weight is not None:
+            optimizer.set_basis(self.head.weight, recipe.basis)
+        optimizer.adam_steps, self._held = steps, None
+        if recipe.x is not None and recipe.target is not None:
+            like = next(self.head.parameters())
+            self._held = recipe.x.to(like), recipe.target.to(like)
+            optimizer.adam_steps = round(steps * (1 - self.polish))
+        if recipe.facets is not None and self._held and self.polish:
+            optimizer.adam_steps = 0  # its first steps would shake the facets loose
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        if self._held and (self._recipe.relabelled or self._optimizer.is_polishing):
+            batch = self._held
+        scale = self._recipe.label_scale
+        loss = (self._errors(batch) / scale).square().mean()
+        if is_logging_step(self):
+            self.log("train_mse", loss * scale**2, prog_bar=True)
+        return loss
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        self._evaluate("val_mse", batch)
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self._evaluate("test_mse", batch)
+
+    @property
+    def _optimizer(self) -> AdamThenLBFGS:
+        return self.trainer.optimizers[0]  # type: ignore[return-value]
+
+    def _errors(self, batch: Batch) -> Tensor:
+        x, target = batch
+        _check_shapes(x, target)
+        return self(x) - target
+
+    def _evaluate(self, name: str, batch: Batch) -> None:
+        errors = self._errors(batch)
+        self.log(name, errors.square().mean(), batch_size=errors.numel(), sync_dist=True)
+
+    def _sampled(self, batches: Iterable[Batch] | None) -> tuple[Tensor, Tensor, bool]:
+        """The first training points of all ranks, and whether those are all that there are."""
+        seen: list[Batch] = []
+        count = 0
+        for x, target in batches or ():
+            _check_shapes(x, target)
+            seen.append(
+                (x.detach().cpu().reshape(-1, x.shape[-1]), target.detach().cpu().flatten())
+            )
+            count += target.numel()
+            if count > MAX_HELD_POINTS:
+                break
+        if self.trainer.world_size > 1:
+            shares: list[Any] = [None] * self.trainer.world_size
+            distributed.all_gather_object(shares, seen)
+            seen = [batch for share in shares for batch in share]
+        x, target = map(torch.cat, zip(*seen, strict=True))
+        return x, target, len(x) <= MAX_HELD_POINTS
+
+
+def fit_norm(
+    head: nn.Module,
+    x: Tensor,
+    target: Tensor,
+    *,
+    steps: int | None = None,
+    lr: float = 0.02,
+    polish: float = 0.15,
+    polytopes: bool = True,
+    **trainer_options: Any,
+) -> Any:
+    """Fit `head` in place with the recipe of `NormRegression`, and return it.
+
+    Args:
+        head: It stays on its device and in its precision; the data is converted to match.
+        x: Points `[..., features]`.
+        target: Their norms `[...]`.
+        steps: At most this many; it stops once it no longer improves. The default is 600, or 3,000
+            for more than 4,096 points, which go in batches of 512.
+        lr: See `NormRegression`, also for `polish` and `polytopes`.
+        **trainer_options: For the `Trainer`, which by default shows and writes nothing.
+
+    Example:
+        >>> from torch_normnets import PolyhedralNorm
+        >>> x = torch.randn(100, 2, generator=torch.Generator().manual_seed(0))
+        >>> norm = fit_norm(PolyhedralNorm(2), x, x.abs().sum(-1))
+        >>> round(norm(torch.tensor([3.0, -4.0])).item(), 3)
+        7.0
+    """
+    task = NormRegression(head, lr=lr, polish=polish, polytopes=polytopes)
+    like = next(head.parameters(), None)
+    if like is None:
+        raise ValueError(f"{type(head).__name__} has no parameters to fit.")
+    x, target = (torch.as_tensor(data).detach().to(like) for data in (x, target))
+    _check_shapes(x, target)
+    x, target = x.reshape(-1, x.shape[-1]), target.flatten()
+    _check(head, x, target)
+
+    generator, is_whole = torch.Generator().manual_seed(0), len(x) <= MAX_HELD_POINTS
+    rows = torch.randperm(len(x), generator=generator)[:MAX_HELD_POINTS]
+    task._sample = x[rows], target[rows], is_whole
+    steps = arguments.count("steps", (600 if is_whole else 3000) if steps is None else steps)
+
+    def batches() -> Iterator[Batch]:
+        while not (task.trainer.optimizers and task._optimizer.stalls >= 3):
+            if len(x) <= _BATCH_SIZE:
+                yield x, target
+            else:
+                rows = torch.randint(len(x), (_BATCH_SIZE,), generator=generator)
+                yield x[rows], target[rows]
+
+    run(task, like.device, {"max_steps": steps, **trainer_options}, train_dataloaders=batches())
+    return head
+
+
+def _check_shapes(x: Tensor, target: Tensor) -> None:
+    if x.ndim < 2 or x.shape[:-1] != target.shape:
+        raise ValueError(
+            f"Expected points [N, features] and one target each, [N], but got {list(x.shape)} and "
+            f"{list(target.shape)}."
+        )
+
+
+def _check(head: nn.Module, x: Tensor, target: Tensor) -> None:
+    if getattr(head, "in_features", x.shape[1]) != x.shape[1]:
+        raise ValueError(f"The head has in_features={head.in_features}, but x has {x.shape[1]}.")
+    bad = ~(x.isfinite().all(1) & target.isfinite())
+    if bad.any():
+        raise ValueError(
+            f"Row {bad.nonzero()[0].item()} of the data is not finite. Remove such rows."
+        )
+    if not (x.any() and target.sum() > 0):
+        raise ValueError(
+            "A norm needs points other than zero, and targets that are mostly positive."
+        )

@@ -1,0 +1,90 @@
+"""What the training points tell us before the first step: scales, a start, and more labels."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from torch_normnets.norms import Norm, PolyhedralNorm
+from torch_normnets.tasks import polytopes
+from torch_normnets.tasks.whitening import whitening
+
+_EXTRA_POINTS = 384
+_PROBES = 4096
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`x` and `target` are what the last phase fits; None if the data is too large to hold."""
+
+    label_scale: float
+    basis: Tensor
+    """The weight that measures whitened inputs in units of `label_scale`."""
+    x: Tensor | None
+    target: Tensor | None
+    facets: Tensor | None = None
+    """A start for a `PolyhedralNorm`."""
+    relabelled: bool = False
+    """Whether `x` and `target` come from polytopes, and replace the batches in every phase."""
+
+    @torch.no_grad()
+    def initialise(self, head: nn.Module, x: Tensor, target: Tensor) -> None:
+        """Give the head the scale of the data, unless it fits the data already."""
+        if not isinstance(head, Norm) or head.weight is None or not head.weight.requires_grad:
+            return
+        weight, x, target = head.weight, x.to(head.weight), target.to(head.weight)
+        if (
+            self.facets is None
+            and (head(x) - target).square().mean() < 1e-2 * target.square().mean()
+        ):
+            return
+        if head.definite:  # the floor is in the inputs' own units, and must not swamp the rest
+            least = 1e-3 * torch.linalg.svdvals(self.basis)[-1].item()
+            head.raw_floor.clamp_(max=torch.tensor(min(least, 1.0)).expm1().log().item())
+        if self.facets is not None:
+            weight.copy_(self.facets)
+            return
+        weight.copy_(weight / weight.square().mean().sqrt() @ self.basis.to(weight))
+        gain = target.mean() / head(x).mean()
+        weight.mul_(gain if gain.isfinite() else 1)
+
+
+def plan(head: nn.Module, x: Tensor, target: Tensor, is_whole: bool, use_polytopes: bool) -> Recipe:
+    """`x` and `target` are the training set, or a sample of it."""
+    x, target = x.cpu().double(), target.cpu().double()
+    label_scale = target.square().mean().sqrt().item()
+    matrix = whitening(x)
+    held = (x, target) if is_whole else (None, None)
+    recipe = Recipe(label_scale, label_scale * matrix.T, *held)
+    if not (use_polytopes and isinstance(head, Norm) and x.shape[1] <= polytopes.MAX_DIM):
+        return recipe
+    is_polyhedral = type(head) is PolyhedralNorm
+    is_small = is_whole and len(x) <= polytopes.MAX_POINTS
+    if not (is_small or is_polyhedral):
+        return recipe
+
+    generator = torch.Generator().manual_seed(0)
+    rows = torch.randperm(len(x), generator=generator)[: polytopes.MAX_POINTS]
+    points, labels = x[rows] @ matrix, target[rows] / label_scale
+    found = polytopes.fit_polytopes(points, labels, head.symmetric, generator)
+    if not (is_polyhedral or found.certain):
+        return recipe
+
+    probes = torch.cat(
+        [points, _between(points, _PROBES if is_polyhedral else _EXTRA_POINTS, generator)]
+    )
+    if is_polyhedral:
+        facets = found.best_facets(probes, head.num_components, head.symmetric)
+        recipe = replace(recipe, facets=facets @ recipe.basis)
+    if is_small:
+        x, target = probes @ matrix.inverse(), label_scale * found.norm(probes)
+        recipe = replace(recipe, x=x, target=target, relabelled=True)
+    return recipe
+
+
+def _between(points: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """Unit vectors in the part of space that the points cover."""
+    first, second = points[torch.randint(len(points), (2, count), generator=generator)]
+    share = torch.rand(count, 1, generator=generator, dtype=points.dtype)
+    jitter = torch.randn(first.shape, generator=generator, dtype=points.dtype)
+    return nn.functional.normalize(first.lerp(second, share) + 0.1 * jitter)

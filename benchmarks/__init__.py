@@ -1,1 +1,12 @@
 """Benchmarks. `python -m benchmarks` runs them all."""
+
+NAMES = (
+    "distances",
+    "projection",
+    "architectures",
+    "interfaces",
+    "budgets",
+    "lagrange",
+    "hulls",
+    "graphs",
+)

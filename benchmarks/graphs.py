@@ -94,7 +94,7 @@ def compare(
     row("32 farthest landmarks", f"{error(farthest_landmarks(data), test):.2%}")
     for rival, make in rivals(torchqmet).items():
         trials = {
-            lr: error(train(make, data, lr, seconds / 8), data.val_dataloader()) for lr in RATES
+            lr: error(train(make, data, lr, seconds / 12), data.val_dataloader()) for lr in RATES
         }
         lr = min(trials, key=trials.__getitem__)
         row(f"{rival}, rate {lr:g}", f"{error(train(make, data, lr, seconds), test):.2%}")

@@ -11,6 +11,7 @@ from benchmarks.digits import IMAGES
 from benchmarks.timing import geometric_mean, parser, peer, row, table
 from torch_normnets import LagrangeConstraint
 
+SEED = 7
 SCALES = (1e-2, 1.0, 1e2)
 RATES = (1e-3, 1e-2, 1e-1, 1.0, 10.0)
 
@@ -136,7 +137,7 @@ def with_cooper(cooper: ModuleType, rate: float) -> Stepper:
 
 def settle(kind: type[Problem], stepper: Stepper, scale: float, steps: int) -> tuple[float, float]:
     """The step from which the moving mean stays within 2% of the limit, and the final miss."""
-    torch.manual_seed(0)
+    torch.manual_seed(SEED)
     problem = kind()
     step = stepper(problem, scale)
     values = (

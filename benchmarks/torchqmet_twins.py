@@ -55,7 +55,7 @@ def theirs(torchqmet: ModuleType, name: str, head: tn.Distance) -> nn.Module:
             twin.transforms[0].raw_ms.copy_((slopes.T / 2).logit())
             twin.transforms[0].raw_bs_after_first.copy_(offsets[1:].T.expm1().log())
     if hasattr(twin.reduction, "raw_alpha"):
-        twin.reduction.raw_alpha.zero_()
+        twin.reduction.raw_alpha.fill_(getattr(head, "norm", head).pooling.max_logit.item())
 
     x, y = torch.randn(2, 32, features)
     if name == "PQE":  # its weights are the product of four matrices

@@ -24,7 +24,7 @@ from torch_normnets.datamodules import HullDataModule
 from torch_normnets.diagnostics import ContourRow, contour_figure
 from torch_normnets.tasks import NormRegression
 
-UNIT_LIMIT, BUDGET = 1.0, 12.0
+UNIT_LIMIT, BUDGET = 1.5, 12.0
 
 
 class Classifier(L.LightningModule):

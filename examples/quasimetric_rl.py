@@ -8,6 +8,7 @@ import argparse
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 
 import lightning as L
@@ -30,14 +31,10 @@ def make_world(rooms: int, seed: int, room_size: int = 4) -> Tensor:
     """The next state `[states, 4]` for each move. Next rooms share a door, often one-way."""
     rng, side = np.random.default_rng(seed), rooms * room_size
     doors = set()
-    for row, column, (down, right) in (
-        (r, c, m) for r in range(rooms) for c in range(rooms) for m in MOVES[:2]
-    ):
-        offset = rng.integers(room_size)
-        near = (
-            row * room_size + (room_size - 1 if down else offset),
-            column * room_size + (room_size - 1 if right else offset),
-        )
+    for row, column, (down, right) in product(range(rooms), range(rooms), MOVES[:2]):
+        along_wall, last = int(rng.integers(room_size)), room_size - 1
+        inside = (last, along_wall) if down else (along_wall, last)
+        near = (row * room_size + inside[0], column * room_size + inside[1])
         far = (near[0] + down, near[1] + right)
         doors |= [{(near, far)}, {(far, near)}, {(near, far), (far, near)}][rng.integers(3)]
 
@@ -53,28 +50,29 @@ def make_world(rooms: int, seed: int, room_size: int = 4) -> Tensor:
 class QuasimetricRL(L.LightningModule):
     def __init__(self, states: int, horizon: float) -> None:
         super().__init__()
-        self.encoder, self.distance = nn.Embedding(states, 128), IQE(128)
+        self.encoder, self.distance = nn.Embedding(states, 256), IQE(256, component_size=1)
         nn.init.normal_(self.encoder.weight, std=0.1)
         self.step_cost = LagrangeConstraint(max_value=EPSILON**2)
         self.horizon = horizon
 
     def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
         state, following = map(self.encoder, batch)
-        to_goals = self.distance(state, following.roll(1, 0))
-        spread = nn.functional.softplus(self.horizon - to_goals, beta=0.1).mean()
+        to_goals = self.distance.pairwise(state[:56], following[-56:])
+        spread = nn.functional.softplus(self.horizon - to_goals, beta=0.03).mean()
         overshoot = (self.distance(state, following) - 1).relu().square().mean()
         return spread + self.step_cost(overshoot)
 
     def configure_optimizers(self) -> object:
-        optimizer = torch.optim.Adam(self.parameters(), lr=0.05, fused=True)
+        optimizer = torch.optim.Adam(self.parameters(), lr=0.2, fused=True)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.max_steps)
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
-def transitions(world: Tensor, size: int = 512) -> Iterator[tuple[Tensor, Tensor]]:
+def transitions(world: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Every (state, next state), in a new order each time."""
     while True:
-        states = torch.randint(len(world), (size,))
-        yield states, world[states, torch.randint(4, (size,))]
+        order = torch.randperm(world.numel())
+        yield order // len(MOVES), world.flatten()[order]
 
 
 def true_distances(world: Tensor) -> Tensor:
@@ -87,7 +85,9 @@ def greedy_steps(world: Tensor, learned: Tensor) -> Tensor:
     """Steps from each start to each goal, always moving to the successor that seems nearest."""
     goals = torch.arange(len(world))
     states, steps = goals[:, None].expand_as(learned), torch.zeros_like(learned)
-    policy = world.gather(1, learned[world].argmin(1))  # [state, goal]
+    hits_a_wall = world == goals[:, None]
+    outlook = learned[world].masked_fill(hits_a_wall[..., None], torch.inf)
+    policy = world.gather(1, outlook.argmin(1))  # [state, goal]
     for _ in range(len(world)):
         under_way = states != goals
         states, steps = policy.gather(0, states).where(under_way, states), steps + under_way
@@ -99,7 +99,7 @@ def main(argv: Sequence[str] | None = None) -> list[tuple[float, float]]:
     parser.add_argument("--out", type=Path, default=Path("outputs/quasimetric_rl"))
     parser.add_argument("--layouts", type=int, nargs="+", default=[1, 2, 3], help="their seeds")
     parser.add_argument("--rooms", type=int, default=3, help="along each side")
-    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--steps", type=int, default=6000)
     args = parser.parse_args(argv)
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", ".*LeafSpec")
@@ -111,7 +111,7 @@ def main(argv: Sequence[str] | None = None) -> list[tuple[float, float]]:
     ):
         torch.manual_seed(seed)
         world = make_world(args.rooms, seed)
-        model = QuasimetricRL(len(world), horizon=4 * len(world) ** 0.5)
+        model = QuasimetricRL(len(world), horizon=6 * len(world) ** 0.5)
         L.Trainer(
             accelerator="cpu",
             max_steps=args.steps,

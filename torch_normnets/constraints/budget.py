@@ -78,7 +78,12 @@ class Budget:
             return
         if self.multiplier.lr == "auto":
             wanted = set(mine)
-            grads = [w.tensor.grad if w in wanted else None for w in groups.weights]
+            grads = [
+                torch.zeros_like(w.tensor)
+                if w.tensor.grad is None or w not in wanted
+                else w.tensor.grad
+                for w in groups.weights
+            ]
             self._loss_slopes = groups.norms(2, grads) / weighting
         self.penalty.add_gradient(groups, weighting * self.multiplier.value.to(groups.dtype), mine)
         self._pending = optimizer

@@ -10,7 +10,7 @@ The right multiplier is proportional to the loss, so no fixed rate suits two pro
 - λ stops growing once its term dominates the gradient. More would not speed up an adaptive
   optimizer, and would inflate its second moments for thousands of steps.
 
-The constants come from a search over other problems than those of the benchmarks.
+The constants come from a random search over twenty small problems at three loss scales.
 """
 
 from dataclasses import dataclass

@@ -146,7 +146,7 @@ class Projector:
         return type(self.onto) is Ball and self.onto.p == 2
 
     def _scale(self, groups: Groups) -> None:
-        groups.scale_(self._ball.factors(groups.norms(2), groups.margin))
+        groups.rescale_(lambda lengths: self._ball.factors(lengths, groups.margin))
 
     def _nearest(self, points: Tensor) -> Tensor:
         nearest = self.onto.project(points)

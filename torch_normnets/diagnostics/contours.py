@@ -47,7 +47,7 @@ def contour_figure(rows: ContourRow | Sequence[ContourRow]) -> Figure:
     if not (rows and all(panels)):
         raise ValueError("Each ContourRow needs a model or a true norm to draw.")
     columns = max(map(len, panels))
-    figure = Figure(figsize=(2.3 * columns + 1, 2.35 * len(rows) + 0.5), layout="constrained")
+    figure = Figure(figsize=(2.3 * columns + 1, 2.35 * len(rows) + 0.75), layout="constrained")
     grid = figure.subplots(len(rows), columns, squeeze=False)
     for row, named, line in zip(rows, panels, grid, strict=True):
         reach = _reach(named[0][1])

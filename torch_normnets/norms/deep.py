@@ -34,6 +34,8 @@ class DeepNorm(Norm):
         True
     """
 
+    weight: nn.Parameter
+
     def __init__(
         self,
         in_features: int,
@@ -75,8 +77,10 @@ class DeepNorm(Norm):
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
+        # Each layer doubles what it averages, so the start is smooth; U shrinks to make up for it.
+        nn.init.normal_(self.weight, std=self.in_features**-0.5 / 2 ** (len(self.hidden) - 1.5))
         for mixing in self.mixing:
-            nn.init.uniform_(mixing, 0, 1 / mixing.shape[1])
+            nn.init.uniform_(mixing, 0, 4 / mixing.shape[1])
         for slopes in self.slopes:
             nn.init.constant_(slopes, 0.5)
 

@@ -44,7 +44,7 @@ class Pooling(nn.Module):
         if self.kind == "weighted":
             nn.init.constant_(self.weight, 1 / self.components)
         elif self.kind == "maxmean":
-            nn.init.zeros_(self.max_logit)
+            nn.init.constant_(self.max_logit, -2.0)  # a smooth start generalises better
 
     def forward(self, h: Tensor) -> Tensor:
         if h.shape[-1] == 1 and self.kind in ("sum", "mean", "max"):

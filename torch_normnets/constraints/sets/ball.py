@@ -38,5 +38,5 @@ class Ball(ConstraintSet):
 
     def factors(self, lengths: Tensor, margin: float) -> Tensor:
         """For p = 2, what vectors of these lengths are multiplied by: exactly 1 inside."""
-        inside = lengths <= self.radius
-        return (self.radius * (1 - margin) / lengths.clamp(min=self.radius)).masked_fill(inside, 1)
+        factors = self.radius * (1 - margin) / lengths.clamp(min=self.radius)
+        return factors.masked_fill_(lengths <= self.radius, 1)

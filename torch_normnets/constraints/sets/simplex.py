@@ -1,10 +1,11 @@
 """Non-negative vectors with a fixed sum."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torch_normnets import arguments
-from torch_normnets.constraints.precision import widest
+from torch_normnets.constraints.precision import is_half, widest
 from torch_normnets.constraints.sets.base import ConstraintSet
 
 
@@ -24,9 +25,17 @@ class Simplex(ConstraintSet):
 
     def project(self, x: Tensor) -> Tensor:
         # One θ serves every entry, so its rounding error would add up in the sum.
-        wide = self._checked(x).to(widest(x.device))
-        shifted = wide - wide.amax(-1, keepdim=True)
-        sums = shifted.sort(descending=True).values.cumsum(-1)
-        counts = torch.arange(1, x.shape[-1] + 1, device=x.device)
-        threshold = ((sums - self.total) / counts).amax(-1, keepdim=True)
-        return (shifted - threshold).relu().to(x.dtype)
+        dtype = widest(x.device)
+        ordered = _descending(self._checked(x)).to(dtype)
+        top = ordered[..., :1]
+        counts = torch.arange(1, x.shape[-1] + 1, device=x.device, dtype=dtype)
+        threshold = (((ordered - top).cumsum(-1) - self.total) / counts).amax(-1, keepdim=True)
+        return (x.to(dtype) - top).sub_(threshold).relu_().to(x.dtype)
+
+
+def _descending(x: Tensor) -> Tensor:
+    if (
+        x.is_cpu and not (x.requires_grad and torch.is_grad_enabled()) and not is_half(x)
+    ):  # numpy's sort is vectorised
+        return -torch.from_numpy(np.sort(-x.detach().numpy()))
+    return x.sort(descending=True).values

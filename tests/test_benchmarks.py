@@ -1,0 +1,16 @@
+"""The benchmarks still run. Their figures are never asserted on."""
+
+import importlib
+
+import pytest
+
+from benchmarks import NAMES
+
+OPTIONS = {"distances": ["--parts", "forward", "backward", "paired", "mahalanobis"]}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_prints_a_table(name, capsys):
+    importlib.import_module(f"benchmarks.{name}").main(["--quick", *OPTIONS.get(name, [])])
+    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
+    assert any(character.isdigit() for character in "".join(lines[2:]))

@@ -1,0 +1,75 @@
+"""Every example at a small size, with an assertion on its result."""
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from examples import (
+    demo,
+    hull_questions,
+    hull_study,
+    penalty_vs_projection,
+    quasimetric_rl,
+    retrieval,
+    road_distances,
+)
+
+
+def test_demo(tmp_path, capsys):
+    limited, errors = demo.main(["--out", "out", "--digit-epochs", "12", "--hull-epochs", "30"])
+    assert min(accuracy for accuracy, _, _ in limited.values()) > 0.9
+    assert limited["MaxNorm"][1] == pytest.approx(demo.UNIT_LIMIT, rel=1e-5)
+    assert limited["NormBudget"][2] == pytest.approx(demo.BUDGET, rel=0.01)
+    assert errors["Polyhedral"] < 1e-5 < 1e-3 < errors["Mahalanobis"]
+    assert "tensorboard --logdir out/tensorboard" in capsys.readouterr().out
+    assert (tmp_path / "out/contours.png").exists()
+    curves = EventAccumulator("out/tensorboard/digits/NormBudget/version_0").Reload()
+    assert curves.Scalars("NormBudget/multiplier")[-1].value > 0
+
+
+def test_penalty_vs_projection():
+    results = penalty_vs_projection.main(["--steps", "100", "--seeds", "1", "--rates", "0.05", "3"])
+    assert results[0.05, "NormPenalty(2e-3)"][3] < results[0.05, "none"][3]
+    assert results[3, "MaxNorm(0.75)"][3] <= 0.75 * 266**0.5 < results[3, "none"][3]
+
+
+def test_hull_study(tmp_path):
+    errors = hull_study.main(
+        ["--seeds", "0", "--shapes", "diamond", "--sizes", "128", "--steps", "20"]
+    )
+    assert errors[1.5, "diamond", 128, "Polyhedral"][0] < 1e-15
+    assert errors[1.0, "diamond", 128, "Mahalanobis"][0] > 1e-3
+    assert "diamond 128" in (tmp_path / "outputs/hull_study/tables.md").read_text()
+
+
+def test_hull_questions(monkeypatch):
+    monkeypatch.setattr(hull_questions, "SHAPES", ["asymmetric"])
+    wide, tiny, mlp = hull_questions.main(["--seeds", "0", "--steps", "25"]).values()
+    assert wide["ours, 32 × 4"] < wide["paper's form, 32 × 4"]
+    assert tiny["+ best of nine sizes on them"] <= tiny["Deep Norm, Adam, float32"]
+    assert [row[-1] > 0 for row in mlp.values()] == [True, False]
+
+
+def test_road_distances(tmp_path):
+    assert road_distances.main(["--side", "14", "--steps", "150"]) < 0.05
+    edges = road_distances.one_way_grid(14)
+    rows = (
+        f"n{a};n{b};{cost}\n" for a, b, cost in zip(edges.row, edges.col, edges.data, strict=True)
+    )
+    (tmp_path / "town.csv").write_text("From;To;Weight\n" + "".join(rows))
+    assert (
+        road_distances.main(["town.csv", "--source", "from", "--target", "to", "--steps", "50"])
+        < 0.05
+    )
+
+
+def test_quasimetric_rl():
+    ((success, detour),) = quasimetric_rl.main(
+        ["--rooms", "2", "--layouts", "1", "--steps", "1200"]
+    )
+    assert success > 0.9
+    assert detour < 0.05
+
+
+def test_retrieval():
+    before, after = retrieval.main(["--steps", "100"])
+    assert before < 0.93 < after

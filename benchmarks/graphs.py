@@ -90,7 +90,7 @@ def compare(
     seconds, test = time.perf_counter() - start, data.test_dataloader()
     table(f"{name}: mean relative error on unseen pairs, {seconds:.0f} s each", "method", "error")
     row("fit_graph", f"{error(model, test):.2%}")
-    row("its start, untrained", f"{error(untrained(data), test):.2%}")
+    row("its start, untrained", f"{error(GraphDistance(data, FEATURES), test):.2%}")
     row("32 farthest landmarks", f"{error(farthest_landmarks(data), test):.2%}")
     for rival, make in rivals(torchqmet).items():
         trials = {
@@ -98,13 +98,6 @@ def compare(
         }
         lr = min(trials, key=trials.__getitem__)
         row(f"{rival}, rate {lr:g}", f"{error(train(make, data, lr, seconds), test):.2%}")
-
-
-def untrained(data: GraphDataModule) -> Predict:
-    model = GraphDistance(data, FEATURES)
-    source, target, cost = data.pairs(0)[torch.arange(0, len(data.pairs(0)), 97)]
-    model.scale *= (cost / model(source, target)).nanmedian()
-    return model
 
 
 def large(side: int, steps: int | None) -> Callable[[], None]:

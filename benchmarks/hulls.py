@@ -74,15 +74,15 @@ def fit_ours(make: Callable[..., nn.Module], steps: int | None, data: HullDataMo
     return fit_norm(make(data.dim, dtype=torch.float64), *data.train, steps=steps)
 
 
-def score(fit: Fit, hulls: Sequence[HullDataModule]) -> tuple[float, float]:
-    """The median test error and the median time."""
+def score(fit: Fit, hulls: Sequence[HullDataModule]) -> tuple[float, float, float]:
+    """The median test error, the median time and the mean test error."""
     errors, times = [], []
     for data in hulls:
         torch.manual_seed(data.seed)
         start, head = time.perf_counter(), fit(data)
         times.append(time.perf_counter() - start)
         errors.append(mse(head, data.test[0]))
-    return statistics.median(errors), statistics.median(times)
+    return statistics.median(errors), statistics.median(times), statistics.fmean(errors)
 
 
 def floor(data: HullDataModule) -> float:
@@ -94,7 +94,7 @@ def floor(data: HullDataModule) -> float:
 
 def best_of_peer(
     fits: dict[str, Fit], make: Callable[[int], HullDataModule], seeds: range, tuning: Sequence[int]
-) -> tuple[str, float, float]:
+) -> tuple[str, float, float, float]:
     """Its two best settings on other hulls both run on these, and the better one counts."""
     trials = {
         name: geometric_mean(mse(fit(data), data.val[0]) for data in map(make, tuning))
@@ -128,19 +128,22 @@ def main(argv: Sequence[str] | None = None) -> None:
         "its setting",
         "time: Polyhedral, torchqmet",
     )
-    table("Median test MSE at level 1", "shape, k, dim, noise", *columns)
+    table("Median (mean) test MSE at level 1", "shape, k, dim, noise", *columns)
     for case in [("asymmetric", 16, 2, 0.0, 1)] if args.quick else flat + other:
         shape, size, dim, noise, count = case
         make = partial(hull, shape, size, dim=dim, noise=noise)
-        hulls = [make(seed) for seed in range(count)]
+        seeds = range(20, 20 + count)
+        hulls = [make(seed) for seed in seeds]
         heads = list(ours.values())[: 1 if case in flat else None]
         results = [score(partial(fit_ours, head, steps), hulls) for head in heads]
-        cells = [f"{error:.1e}" for error, _ in results] + [""] * (len(ours) - len(heads))
+        cells = [f"{error:.1e} ({mean:.0e})" for error, _, mean in results] + [""] * (
+            len(ours) - len(heads)
+        )
         theirs = ["", "", f"{results[0][1]:.2f} s"]
         if torchqmet:
             fits, tuning = peer_fits(torchqmet, shape, peer_steps), TUNING_SEEDS[: 1 + count // 10]
-            name, error, seconds = best_of_peer(fits, make, range(count), tuning)
-            theirs = [f"{error:.1e}", name, f"{theirs[2]}, {seconds:.2f} s"]
+            name, error, seconds, mean = best_of_peer(fits, make, seeds, tuning)
+            theirs = [f"{error:.1e} ({mean:.0e})", name, f"{theirs[2]}, {seconds:.2f} s"]
         least = f"{statistics.median(map(floor, hulls)):.1e}"
         row(f"{shape}, {size}, {dim}, {noise:g}", count, least, *cells, *theirs)
 

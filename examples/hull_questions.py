@@ -145,7 +145,7 @@ QUESTIONS = {
 def main(argv: Sequence[str] | None = None) -> dict[int, Table]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--questions", type=int, nargs="+", choices=QUESTIONS, default=QUESTIONS)
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(3))
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(20, 23))
     parser.add_argument("--steps", type=int, help="by default, those of fit_norm")
     args = parser.parse_args(argv)
     answers = {}

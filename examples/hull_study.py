@@ -48,7 +48,7 @@ def spread(errors: Sequence[float]) -> str:
 def main(argv: Sequence[str] | None = None) -> dict[tuple, list[float]]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("outputs/hull_study"))
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(20, 25))
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=SHAPES)
     parser.add_argument("--sizes", type=int, nargs="+", default=(16, 128))
     parser.add_argument("--steps", type=int, help="by default, those of fit_norm")

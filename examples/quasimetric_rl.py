@@ -76,7 +76,7 @@ def transitions(world: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def true_distances(world: Tensor) -> Tensor:
-    ends = np.arange(len(world)).repeat(4), world.flatten().numpy()
+    ends = np.arange(len(world), dtype=np.int32).repeat(4), world.flatten().int().numpy()
     links = sparse.coo_array((np.ones(world.numel()), ends)).tocsr()
     return torch.from_numpy(shortest_path(links, unweighted=True)).float()
 

@@ -58,14 +58,15 @@ def main(argv: Sequence[str] | None = None) -> float:
         torch.save({"state_dict": model.state_dict(), "labels": data.labels}, args.save)
 
     error, names = RelativeError(), data.labels or range(data.num_nodes)
-    for number, (source, target, cost) in enumerate(data.test_dataloader()):
+    unseen = () if model.encoder.is_exact else data.test_dataloader()
+    for number, (source, target, cost) in enumerate(unseen):
         learned = model(source, target)
         error.update(learned, cost)
         for a, b, exact, guess in list(zip(source, target, cost, learned, strict=True))[:5]:
             if number == 0:
                 print(f"{names[a]} -> {names[b]}: exact {exact:.4g}, learned {guess:.4g}")
     if not error.update_called:
-        print("The graph is too small to have unseen pairs to test on.")
+        print("The graph is so small that it has no unseen pairs to test on.")
         return float("nan")
     print(f"Mean relative error on {error.count:,} unseen pairs: {error.compute():.2%}")
     return error.compute().item()

@@ -15,6 +15,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import torch_normnets as tn
+from tests.test_docs import ROOT, blocks
 from tests.training import QUIET, Recorder, Regression, batches, repeated, trainer
 from torch_normnets import callbacks
 from torch_normnets.callbacks import (
@@ -276,3 +277,12 @@ def test_every_callback_from_a_yaml_file(tmp_path, monkeypatch):
     assert cli.trainer.callback_metrics["AxiomMonitor/head/triangle"] == 0
     images = EventAccumulator(cli.trainer.log_dir).Reload().Tags()["images"]
     assert images == ["ContourLogger/head"]
+
+
+def test_the_yaml_in_the_manual(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    (config,) = blocks(ROOT / "docs/weights.md", "yaml")
+    (tmp_path / "config.yaml").write_text(config)
+    cli = LightningCLI(Regression, args=["-c", "config.yaml"], run=False)
+    assert [callback.max_value for callback in cli.trainer.callbacks[:1]] == [3.0]
+    assert isinstance(cli.trainer.callbacks[1].onto, Sphere)

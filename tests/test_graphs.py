@@ -74,6 +74,13 @@ def test_a_fitted_model_knows_what_is_unreachable_and_can_be_rebuilt(tmp_path):
         model(-1, 0)
 
 
+def test_a_graph_with_no_more_nodes_than_features_is_exact():
+    (adjacency, truth), nodes = awkward_graph(), torch.arange(60)
+    assert_close(fit_graph(GraphDataModule(adjacency))(nodes[:, None], nodes), truth)
+    one_edge = fit_graph(GraphDataModule(sparse.coo_array([[0, 5], [0, 0]])))
+    assert one_edge([0, 1], [1, 0]).tolist() == [5, math.inf]
+
+
 @pytest.mark.parametrize("unit", [1e-4, 1e4])
 def test_training_beats_its_start_in_any_unit_without_landmark_pairs(unit):
     data = GraphDataModule(one_way_grid(16) * unit, batch_size=1024)

@@ -2,13 +2,14 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from scipy.optimize import linprog
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
 
 import torch_normnets as tn
-from tests.training import Recorder, Regression, batches, trainer
+from tests.training import QUIET, Recorder, Regression, batches, trainer
 from torch_normnets.callbacks import AxiomMonitor, ContourLogger
 from torch_normnets.datamodules import HullDataModule
 from torch_normnets.diagnostics import ContourRow, contour_figure
@@ -181,3 +182,16 @@ def test_the_figure_draws_the_true_and_the_predicted_contours():
     for contours, p in zip(figure.axes[1].collections, (1, 2), strict=True):
         for level, path in zip((0.5, 1, 1.5), contours.get_paths(), strict=True):
             assert np.linalg.norm(path.vertices, p, axis=1) == pytest.approx(level, abs=0.02)
+
+
+def test_the_task_and_its_data_from_the_command_line(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["train.py"])
+    arguments = [
+        "fit",
+        "--model.head=torch_normnets.PolyhedralNorm",
+        "--model.head.in_features=2",
+        "--data.shape=[[2, 0], [0, 1], [-1, 0], [0, -1]]",
+        "--trainer.max_epochs=2",
+    ]
+    cli = LightningCLI(NormRegression, HullDataModule, trainer_defaults=QUIET, args=arguments)
+    assert cli.model(torch.tensor([4.0, 0.0])).item() == pytest.approx(2, rel=1e-4)

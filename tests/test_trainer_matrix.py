@@ -296,7 +296,8 @@ def test_ema_in_either_order(kind, order, tmp_path):  # C7
     model, callback = Validated(kind.constraint()), kind.callback()
     saver = ModelCheckpoint(tmp_path)
     callbacks = [callback, EMAWeightAveraging(decay=0.8), saver][::order]
-    trainer(*callbacks, max_epochs=2, enable_checkpointing=True).fit(model, batches(), batches(1))
+    fitter = trainer(*callbacks, max_epochs=2, enable_checkpointing=True)
+    fitter.fit(model, batches(), batches(1))
 
     reference = Reference(kind).run(batches(), 2)
     average = reference.history[0]
@@ -305,6 +306,11 @@ def test_ema_in_either_order(kind, order, tmp_path):  # C7
     finish(reference, average).check(model, callback)
     saved = torch.load(saver.best_model_path, weights_only=True)["state_dict"]
     assert_close(saved, dict(model.state_dict()))
+    assert_close(model.validated, reference.model.first.weight)
+
+    fitter.save_checkpoint("after.ckpt")
+    assert_close(torch.load("after.ckpt", weights_only=True)["state_dict"], saved)
+    fitter.validate(model, batches(1), verbose=False)
     assert_close(model.validated, reference.model.first.weight)
 
 

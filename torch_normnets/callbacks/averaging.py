@@ -21,6 +21,11 @@ def may_replace_weights(callback: Callback) -> bool:
     )
 
 
+def keeper_in(trainer: Trainer) -> "AverageKeeper | None":
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    return next((callback for callback in callbacks if isinstance(callback, AverageKeeper)), None)
+
+
 class AverageKeeper(Callback):
     """Shows projected weights to validation and checkpoints, and hides them from the average.
 

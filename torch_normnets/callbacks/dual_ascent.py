@@ -106,7 +106,7 @@ class DualAscent(StepCallback):
     ) -> None:
         # Weight averaging saves its own copy of the model, whose multipliers have never moved.
         state = checkpoint["state_dict"]
-        for name, constraint in self._constraints.items():
+        for name, constraint in _constraints_in(pl_module).items():
             live = constraint.state_dict(prefix=name + ".")
             state.update({key: value for key, value in live.items() if key in state})
 
@@ -123,8 +123,7 @@ class DualAscent(StepCallback):
         return curves
 
     def _adopt(self, model: LightningModule) -> None:
-        modules = model.named_modules()
-        self._constraints = {name: m for name, m in modules if isinstance(m, LagrangeConstraint)}
+        self._constraints = _constraints_in(model)
         for constraint in self._constraints.values():
             constraint._has_stepper = True
 
@@ -139,3 +138,7 @@ class DualAscent(StepCallback):
     def _discard(self) -> None:
         for constraint in self._constraints.values():
             constraint.discard()
+
+
+def _constraints_in(model: LightningModule) -> dict[str, LagrangeConstraint]:
+    return {name: m for name, m in model.named_modules() if isinstance(m, LagrangeConstraint)}

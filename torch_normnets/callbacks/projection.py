@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torch_normnets import arguments
-from torch_normnets.callbacks.averaging import AverageKeeper, may_replace_weights
+from torch_normnets.callbacks.averaging import AverageKeeper, keeper_in, may_replace_weights
 from torch_normnets.callbacks.base import is_kind, summary
 from torch_normnets.callbacks.weights import WeightCallback
 from torch_normnets.constraints import Ball, ConstraintSet, Shell
@@ -47,17 +47,13 @@ class Projection(WeightCallback):
         super().__init__(selection_for(type(self).__name__, onto, params, per, dim, tangent), name)
         self.onto, self.edits_gradients = onto, tangent
         self._projector: Projector | None = None
-        self._keeper: AverageKeeper | None = None
         self._violations: dict[str, Tensor] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        if stage == "fit" and any(map(may_replace_weights, callbacks)):
-            keepers = [c for c in callbacks if isinstance(c, AverageKeeper)]
-            self._keeper = keepers[0] if keepers else AverageKeeper()
-            if not keepers:
-                trainer.callbacks = [self._keeper, *callbacks]  # type: ignore[attr-defined]
+        if stage == "fit" and any(map(may_replace_weights, callbacks)) and not keeper_in(trainer):
+            trainer.callbacks = [AverageKeeper(), *callbacks]  # type: ignore[attr-defined]
 
     def follow(self, weights: TrainedWeights, trainer: Trainer) -> None:
         self._projector = Projector(weights, self.onto, self.edits_gradients)
@@ -70,7 +66,7 @@ class Projection(WeightCallback):
 
     def detach(self) -> None:
         super().detach()
-        self._projector = self._keeper = None
+        self._projector = None
         self._violations = {}
 
     def edit_gradients(self, optimizer: Optimizer, weighting: Tensor | float) -> None:
@@ -111,13 +107,13 @@ class Projection(WeightCallback):
         }
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._keeper and self._projector:
-            self._keeper.project_model(self._projector, for_good=False)
+        if keeper := keeper_in(trainer):
+            keeper.project_model(self._projector_for(trainer, pl_module), for_good=False)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # SWA copies its average in here, for a last epoch that only renews batch statistics.
-        if self._keeper and self._projector and self._acted:
-            self._keeper.project_model(self._projector, for_good=True)
+        if self._acted and (keeper := keeper_in(trainer)):
+            keeper.project_model(self._projector_for(trainer, pl_module), for_good=True)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.on_train_epoch_start(trainer, pl_module)
@@ -126,8 +122,12 @@ class Projection(WeightCallback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if self._keeper and self._projector and trainer.global_step:
-            self._keeper.project_checkpoint(self._projector, checkpoint)
+        if trainer.global_step and (keeper := keeper_in(trainer)):
+            keeper.project_checkpoint(self._projector_for(trainer, pl_module), checkpoint)
+
+    def _projector_for(self, trainer: Trainer, model: LightningModule) -> Projector:
+        """After the fit too, when EMA still swaps its average in to validate and to save."""
+        return self._projector or Projector(self.select(trainer, model), self.onto, tangent=False)
 
 
 class MaxNorm(Projection):

@@ -41,9 +41,13 @@ class WeightCallback(StepCallback):
     def follow(self, weights: TrainedWeights, trainer: Trainer) -> None:
         """The weights of this fit are known."""
 
-    def attach(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.weights = weights = TrainedWeights(pl_module, self.selection)
+    def select(self, trainer: Trainer, model: LightningModule) -> TrainedWeights:
+        weights = TrainedWeights(model, self.selection)
         weights.begin([unwrapped(optimizer) for optimizer in trainer.optimizers])
+        return weights
+
+    def attach(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.weights = weights = self.select(trainer, pl_module)
         weights.refuse_if_idle()
         self.follow(weights, trainer)
         self._backwards, self._acted = 0, False

@@ -51,69 +51,88 @@ class Evidence:
     tolerance: Tensor | float
     """A violation that counts as moderate."""
     balance: Tensor | None = None
-    """The λ at which the constraint's gradient would match the loss's, if the two are seen apart."""
+    """The λ at which the constraint's gradient matches the loss's, if they are seen apart."""
     gradient: Tensor | None = None
     """Otherwise, the norm of their sum."""
 
 
-def automatic_step(
-    state: dict[str, Tensor], violation: Tensor, evidence: Evidence, signed: bool
-) -> dict[str, Tensor]:
-    """The entries of `state` that change. λ stays at zero for as long as the limit holds."""
-    integral, age = state["integral"], state["age"] + 1
-    is_on = integral != 0
-    crossed = (violation * state["error"] < 0) & is_on
-    spread = state["spread"].lerp(violation.abs(), age.clamp(max=_MEMORY).reciprocal())
-    peak = state["peak"].maximum(spread)
-    # A limit of zero does not say what a small violation is, so the worst one so far must.
-    usual = spread + evidence.tolerance + (evidence.tolerance == 0) * 0.2 * peak + 1e-30
-    error = (violation / usual).clamp(-3, 3)
-    trend = (violation - state["error"]) / usual
+State = dict[str, Tensor]
 
-    gradient, gain = state["gradient"], state["gain"]
-    # Beneath its usual floor the gain ends a swing of our own making. Noise, which changes sign
-    # every step or two, and a violation that leans to one side are no such swing.
-    lean = state["lean"].lerp(violation, 1 / _MEMORY)
-    is_centred = lean.abs() < 0.2 * spread + 0.04 * evidence.tolerance
-    is_swinging = is_centred & ~(crossed & (state["streak"] < 3) & (trend.abs() > 0.2))
+
+def automatic_step(old: State, violation: Tensor, evidence: Evidence, signed: bool) -> State:
+    """The next state. λ stays at zero for as long as the limit holds."""
+    integral, is_on = old["integral"], old["integral"] != 0
+    crossed = (violation * old["error"] < 0) & is_on
+    new = _remembered(old, violation, crossed)
+    # A limit of zero does not say what a small violation is, so the worst one so far must.
+    tolerance = evidence.tolerance + (evidence.tolerance == 0) * 0.2 * new["peak"]
+    usual = new["spread"] + tolerance + 1e-30
+    error, trend = (violation / usual).clamp(-3, 3), (violation - old["error"]) / usual
+
+    # A violation that leans to one side is no swing of our own making. Nor is noise, which leaps
+    # across the limit every step or two; but norms have no such noise.
+    is_swinging = new["lean"].abs() < 0.2 * new["spread"] + 0.04 * evidence.tolerance
+    leaps = trend.abs() > 0.2
     if evidence.balance is None:
-        size = state["size"].where(state["size"] > 0, 1e-3)
-        size = size.lerp(integral.abs(), 0.05 * is_on.to(size.dtype))
-        unit, room = 0.12 * size + 1e-20, torch.ones_like(size)
-        if evidence.gradient is not None:
-            gradient = gradient.lerp(evidence.gradient.expand_as(age), age.reciprocal())
-            room = (2.25 - 1.25 * evidence.gradient / (gradient + 1e-30)).clamp(0, 1)
-        gain = gain.where(~(is_on & (room < 0.5)), gain.clamp(max=1))
-        # Dominant or not, a term that achieves nothing must go on growing, if ever more slowly.
-        room = room.maximum((violation.abs() > 0.99 * spread) * (25 / age).clamp(max=0.5))
+        unit, room = _scale_from_itself(old, new, evidence.gradient)
+        is_swinging = is_swinging & ~(crossed & leaps & (old["streak"] < 3))
     else:
-        size = state["size"].lerp(evidence.balance, age.clamp(max=_MEMORY // 2).reciprocal())
-        unit, room = 0.6 * size + 1e-30, 1 / (1 + (integral / (size + 1e-30)) ** 2)
-        gain = gain.clamp(max=1)
-        is_swinging = is_swinging | (trend.abs() > 0.2)  # norms have no sampling noise
-    streak = (state["streak"] + 1) * ~crossed
-    recovered = gain * (1 + _RECOVERY * error.abs() * (streak > _PATIENCE))
-    floor = (1.15 * gain).clamp(max=_LEAST_GAIN).where(~is_swinging, _LEAST_GAIN / 100)
-    gain = (_BACK_OFF * gain.clamp(max=1)).where(crossed, recovered.minimum(gain.clamp(min=1)))
-    gain = gain.maximum(floor)
+        unit, room = _scale_from_balance(old, new, evidence.balance)
+        is_swinging = is_swinging | leaps
+    gain = new["gain"] = _adapted(new["gain"], error, crossed, new["streak"], is_swinging)
 
     push = _INTEGRAL_GAIN * gain * (error + _LOOK_AHEAD * trend).clamp(-3, 3)
     angle = (integral / unit).asinh() + (push * room).where(push * integral > 0, push)
     if not signed:
         angle = angle.clamp(min=0) * (is_on | (violation > 0))
     kick = _PROPORTIONAL_GAIN * gain.clamp(max=1) * error
+    new["integral"] = (unit * angle.sinh()).clamp(-_LARGEST, _LARGEST)
+    new["value"] = (unit * (angle + kick).sinh()).clamp(-_LARGEST, _LARGEST)
     # A long violation is judged against all of its own past; otherwise memory is short.
-    is_settled = crossed | ~is_on
+    new["age"] = new["age"].clamp(max=2 * _MEMORY).where(crossed | ~is_on, new["age"])
+    return new
+
+
+def _remembered(old: State, violation: Tensor, crossed: Tensor) -> State:
+    age = old["age"] + 1
+    spread = old["spread"].lerp(violation.abs(), age.clamp(max=_MEMORY).reciprocal())
     return {
-        "value": (unit * (angle + kick).sinh()).clamp(-_LARGEST, _LARGEST),
-        "integral": (unit * angle.sinh()).clamp(-_LARGEST, _LARGEST),
         "error": violation,
-        "gain": gain,
+        "age": age,
         "spread": spread,
-        "peak": peak,
-        "size": size,
-        "gradient": gradient,
-        "streak": streak,
-        "lean": lean,
-        "age": age.clamp(max=2 * _MEMORY).where(is_settled, age),
+        "peak": old["peak"].maximum(spread),
+        "lean": old["lean"].lerp(violation, 1 / _MEMORY),
+        "streak": (old["streak"] + 1) * ~crossed,
     }
+
+
+def _scale_from_balance(old: State, new: State, balance: Tensor) -> tuple[Tensor, Tensor]:
+    """The unit of λ, and the share of its growth that is allowed. Fills in `size` and `gain`."""
+    size = new["size"] = old["size"].lerp(balance, new["age"].clamp(max=_MEMORY // 2).reciprocal())
+    new["gain"] = old["gain"].clamp(max=1)  # there is nothing to search for
+    return 0.6 * size + 1e-30, 1 / (1 + (old["integral"] / (size + 1e-30)) ** 2)
+
+
+def _scale_from_itself(old: State, new: State, gradient: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The same without that knowledge: λ dominates when the whole gradient grows along with it."""
+    is_on, age = old["integral"] != 0, new["age"]
+    size = old["size"].where(old["size"] > 0, 1e-3)
+    size = new["size"] = size.lerp(old["integral"].abs(), 0.05 * is_on.to(size.dtype))
+    room = torch.ones_like(size)
+    if gradient is not None:
+        new["gradient"] = old["gradient"].lerp(gradient.expand_as(age), age.reciprocal())
+        room = (2.25 - 1.25 * gradient / (new["gradient"] + 1e-30)).clamp(0, 1)
+    new["gain"] = old["gain"].clamp(max=1).where(is_on & (room < 0.5), old["gain"])
+    # Dominant or not, a term that achieves nothing must go on growing, if ever more slowly.
+    is_stuck = new["error"].abs() > 0.99 * new["spread"]
+    return 0.12 * size + 1e-20, room.maximum(is_stuck * (25 / age).clamp(max=0.5))
+
+
+def _adapted(
+    gain: Tensor, error: Tensor, crossed: Tensor, streak: Tensor, is_swinging: Tensor
+) -> Tensor:
+    """Only a swing takes the gain beneath the floor that keeps it following a drift."""
+    recovered = gain * (1 + _RECOVERY * error.abs() * (streak > _PATIENCE))
+    floor = (1.15 * gain).clamp(max=_LEAST_GAIN).where(~is_swinging, _LEAST_GAIN / 100)
+    moved = (_BACK_OFF * gain.clamp(max=1)).where(crossed, recovered.minimum(gain.clamp(min=1)))
+    return moved.maximum(floor)

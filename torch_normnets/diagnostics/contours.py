@@ -47,7 +47,7 @@ def contour_figure(rows: ContourRow | Sequence[ContourRow]) -> Figure:
     if not (rows and all(panels)):
         raise ValueError("Each ContourRow needs a model or a true norm to draw.")
     columns = max(map(len, panels))
-    figure = Figure(figsize=(2.3 * columns + 1, 2.35 * len(rows) + 0.75), layout="constrained")
+    figure = Figure(figsize=(2.3 * columns + 1, 2.35 * len(rows) + 0.75), layout="compressed")
     grid = figure.subplots(len(rows), columns, squeeze=False)
     for row, named, line in zip(rows, panels, grid, strict=True):
         reach = _reach(named[0][1])
@@ -57,7 +57,9 @@ def contour_figure(rows: ContourRow | Sequence[ContourRow]) -> Figure:
         for column, ((name, model), axes) in enumerate(zip(named, line, strict=False)):
             is_target = column == 0 and truth is not None
             image = _panel(axes, ticks, _values(model, plane), truth, is_target)
-            axes.set_title(name, fontsize=10, parse_math=False)
+            if name not in (above.get_title() for above in grid[:, column]):
+                axes.set_title(name, fontsize=10, parse_math=False)
+            axes.locator_params(nbins=5)
             axes.tick_params(labelsize=7, labelleft=column == 0, length=2)
             if column == 0 and row.points is not None:
                 axes.scatter(*row.points.detach().cpu().double().T, s=4, c="black", linewidths=0)

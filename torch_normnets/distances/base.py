@@ -11,7 +11,6 @@ from torch_normnets.axioms import QUASIMETRIC
 from torch_normnets.distances.all_pairs import all_pairs, in_row_chunks
 from torch_normnets.distances.nearest import nearest
 from torch_normnets.norms.head import Head, is_customised, own_precision
-from torch_normnets.norms.pooling import PoolingKind
 from torch_normnets.norms.reductions import can_expand, expanded_lengths, for_expansion, length
 
 Direction = Literal["from", "to"]
@@ -51,27 +50,6 @@ class Distance(Head):
     axioms = QUASIMETRIC
     _columns_innermost = False
     """Lay blocks out with the columns of the table, not the features, adjacent in memory."""
-
-    def __init__(
-        self,
-        in_features: int,
-        *,
-        components: int = 1,
-        pooling: PoolingKind = "sum",
-        symmetric: bool = False,
-        definite: bool = False,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        super().__init__(
-            in_features,
-            components=components,
-            pooling=pooling,
-            symmetric=symmetric,
-            definite=definite,
-            device=device,
-            dtype=dtype,
-        )
 
     def embed(self, x: Tensor) -> Tensor:
         """The features of each point, `[..., in_features] -> [..., E]`. By default, itself."""

@@ -24,12 +24,12 @@ class Head(nn.Module):
         self,
         in_features: int,
         *,
-        components: int,
-        pooling: PoolingKind,
-        symmetric: bool,
-        definite: bool,
-        device: torch.device | str | None,
-        dtype: torch.dtype | None,
+        components: int = 1,
+        pooling: PoolingKind = "sum",
+        symmetric: bool = False,
+        definite: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.in_features = arguments.count("in_features", in_features)

@@ -71,7 +71,7 @@ class DistanceRegression(LightningModule):
             raise ValueError("The first training batches have no positive, finite cost.")
         ratio = (predicted / cost)[usable].median()
         typical = cost[usable].median()
-        found = torch.stack([1 / ratio if ratio > 0 else typical, typical])
+        found = torch.stack([self.scale.float() / ratio if ratio > 0 else typical, typical])
         self.scale, self.typical_cost = self.trainer.strategy.reduce(found).to(self.scale).unbind()
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:

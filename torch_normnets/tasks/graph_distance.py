@@ -75,6 +75,7 @@ class GraphDistance(DistanceRegression):
     ) -> None:
         head = IQE(encoder.embedding_dim, component_size=1, pooling="max")
         super().__init__(encoder, head, lr=0.2 / len(component) ** 0.5 if lr is None else lr)
+        self.scale.fill_(encoder.unit)
         self.register_buffer("component", component)
         self.register_buffer("component_edges", edges)
 
@@ -118,10 +119,12 @@ def fit_graph(
 ) -> GraphDistance:
     """Learn a graph's shortest-path costs in `features` numbers for each node.
 
+    A graph with no more nodes than `features` is represented exactly, without training.
+
     Args:
         datamodule: The graph.
         features: Numbers for each node.
-        steps: Batches to train on. The default is 12,000; fewer for graphs of under 250 nodes,
+        steps: Batches to train on. The default is 8,000; fewer for graphs of under 250 nodes,
             which need no more, and for those of over 30,000, where each step is dearer.
         lr: See `GraphDistance`.
         device: Where to train.
@@ -129,19 +132,16 @@ def fit_graph(
 
     Example:
         >>> ring = sparse.coo_array((np.ones(30), (np.arange(30), np.arange(1, 31) % 30)))
-        >>> model = fit_graph(GraphDataModule(ring, batch_size=256), steps=200)
+        >>> model = fit_graph(GraphDataModule(ring, batch_size=256), features=8, steps=200)
         >>> round(model(3, 10).item()), round(model(10, 3).item())
         (7, 23)
     """
     nodes = datamodule.num_nodes
     if steps is None:
-        steps = (
-            max(500, min(12_000, 48 * nodes))
-            if nodes <= 30_000
-            else max(3_000, 360_000_000 // nodes)
-        )
+        steps = min(32 * nodes, 8_000, max(3_000, 240_000_000 // nodes))
     arguments.count("steps", steps)
     model = GraphDistance(datamodule, features, lr=lr)
-    options = {"max_steps": steps, "max_epochs": -1, **trainer_options}
-    run(model, torch.device(device), options, datamodule=datamodule)
-    return model.requires_grad_(False).eval()
+    if not model.encoder.is_exact:
+        options = {"max_steps": steps, "max_epochs": -1, **trainer_options}
+        run(model, torch.device(device), options, datamodule=datamodule)
+    return model.to(device).requires_grad_(False).eval()

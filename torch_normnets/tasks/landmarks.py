@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from torch_normnets import arguments
 from torch_normnets.datamodules import GraphDataModule
+from torch_normnets.datamodules.graph import Graph, Nodes
 from torch_normnets.datamodules.pairs import TRAIN
 
 _CANDIDATES_PER_FEATURE = 4
@@ -19,7 +20,7 @@ class LandmarkEmbedding(nn.Embedding):
 
     For a landmark L, both d(L, t) − d(L, s) and d(s, L) − d(t, L) are lower bounds on d(s, t), as
     in the ALT search of Goldberg and Harrelson (2005). Each feature is one such potential, picked
-    greedily to tighten the bound on training pairs. The unit is the mean training cost.
+    greedily to tighten the bound on training pairs.
 
     Args:
         datamodule: The graph. It learns of the landmarks, and keeps their pairs out of its
@@ -37,39 +38,55 @@ class LandmarkEmbedding(nn.Embedding):
     ) -> None:
         size = datamodule.num_nodes if datamodule else arguments.count("num_nodes", num_nodes)
         super().__init__(size, arguments.count("features", features))
+        self.unit = 1.0
+        """The cost that a difference of 1 stands for."""
+        self.is_exact = size <= features
+        """Whether every node is a landmark, which makes the bound the true cost."""
         if datamodule:
-            _write_potentials(self.weight.data, datamodule)
+            self._start_from(datamodule)
+
+    @torch.no_grad()
+    def _start_from(self, data: GraphDataModule) -> None:
+        if self.is_exact:
+            self.unit = float(data.graph.forward.data.mean())
+            chosen = [(node, False) for node in range(data.num_nodes)]
+        else:
+            self.unit = data.pairs(TRAIN).cost.mean().item()
+            chosen = _tightest(data, self.embedding_dim)
+        self.weight.zero_()
+        for column, (node, inward) in zip(self.weight.T, chosen, strict=False):
+            (values,) = next(_potentials(data.graph, np.array([node]), inward))
+            column.copy_((values - values.mean()) / self.unit)
+            data.landmarks.add(node)
 
 
-def _write_potentials(weight: Tensor, data: GraphDataModule) -> None:
-    features, pairs = weight.shape[1], data.pairs(TRAIN)
-    rng = np.random.default_rng([data.seed, 2])
+def _potentials(graph: Graph, roots: Nodes, inward: bool) -> Iterator[Tensor]:
+    """Unreachable nodes get the farthest cost, which keeps every bound true."""
+    for _, costs in graph.trees(roots, inward=inward):
+        farthest = np.where(np.isfinite(costs), costs, 0).max(1, keepdims=True)
+        yield torch.from_numpy(np.minimum(costs, farthest) * (-1 if inward else 1))
+
+
+def _tightest(data: GraphDataModule, count: int) -> list[tuple[int, bool]]:
+    """Landmarks, and whether each one's tree leads inward, in greedy order."""
+    pairs, rng = data.pairs(TRAIN), np.random.default_rng([data.seed, 2])
     source, target, cost = pairs[torch.from_numpy(rng.integers(len(pairs), size=_TRIAL_PAIRS))]
     source, target, cost = source[cost > 0], target[cost > 0], cost[cost > 0]
     # On large graphs each search is dear, and a wider choice gains less.
-    count = features * (_CANDIDATES_PER_FEATURE if data.num_nodes < 50_000 else 1)
-    # Ends of training pairs, so that isolated nodes are never tried.
-    ends = np.concatenate([source.numpy(), target.numpy()])
-    candidates = rng.permutation(np.unique(ends))[:count]
-
-    def potentials(roots: np.ndarray, inward: bool) -> Iterator[Tensor]:
-        """Unreachable nodes get the farthest cost, which keeps every bound true."""
-        for _, costs in data.graph.trees(roots, inward=inward):
-            farthest = np.where(np.isfinite(costs), costs, 0).max(1, keepdims=True)
-            yield torch.from_numpy(np.minimum(costs, farthest) * (-1 if inward else 1))
-
+    choice = count * (_CANDIDATES_PER_FEATURE if data.num_nodes < 50_000 else 1)
+    ends = np.concatenate([source.numpy(), target.numpy()])  # so that no isolated node is tried
+    candidates = rng.permutation(np.unique(ends))[:choice]
     tightness = torch.cat(
         [
             ((rows[:, target] - rows[:, source]) / cost).clamp(0, 1).float()
             for inward in (False, True)
-            for rows in potentials(candidates, inward)
+            for rows in _potentials(data.graph, candidates, inward)
         ]
     )
-    bound = torch.zeros(len(cost))
-    for column in weight.T:
-        best = int(tightness.maximum(bound).sum(1).argmax())
-        bound = bound.maximum(tightness[best])
+    bound, taken, chosen = torch.zeros(len(cost)), torch.zeros(len(tightness)), []
+    for _ in range(count):
+        best = int((tightness.maximum(bound).mean(1) - taken).argmax())
+        bound, taken[best] = bound.maximum(tightness[best]), 1
         inward, place = divmod(best, len(candidates))
-        (values,) = next(potentials(candidates[[place]], bool(inward)))
-        column.copy_((values - values.mean()) / cost.mean())
-        data.landmarks.add(int(candidates[place]))
+        chosen.append((int(candidates[place]), bool(inward)))
+    return chosen

@@ -36,13 +36,13 @@ class NormRegression(LightningModule):
 
     Args:
         head: A `Norm`, or any module `[..., features] -> [...]`.
-        lr: Adam's first rate.
+        lr: Adam's first rate; 2.5 times that on a polytope's labels.
         polish: The share of the steps that go to L-BFGS.
         polytopes: Whether to take step 2.
     """
 
     def __init__(
-        self, head: nn.Module, *, lr: float = 0.02, polish: float = 0.15, polytopes: bool = True
+        self, head: nn.Module, *, lr: float = 0.02, polish: float = 0.2, polytopes: bool = True
     ) -> None:
         super().__init__()
         if isinstance(head, Distance):
@@ -74,6 +74,8 @@ class NormRegression(LightningModule):
             like = next(self.head.parameters())
             self._held = recipe.x.to(like), recipe.target.to(like)
             optimizer.adam_steps = round(steps * (1 - self.polish))
+        if recipe.relabelled:  # such labels are dense and cannot be overfitted, so be bolder
+            optimizer.param_groups[0]["lr"] = 2.5 * self.lr
         if recipe.facets is not None and self._held and self.polish:
             optimizer.adam_steps = 0  # its first steps would shake the facets loose
 
@@ -107,6 +109,10 @@ class NormRegression(LightningModule):
 
     def _sampled(self, batches: Iterable[Batch] | None) -> tuple[Tensor, Tensor, bool]:
         """The first training points of all ranks, and whether those are all that there are."""
+        if isinstance(batches, Iterator):
+            raise TypeError(
+                "NormRegression reads the data twice. Pass a DataLoader, not an iterator."
+            )
         seen: list[Batch] = []
         count = 0
         for x, target in batches or ():
@@ -132,7 +138,7 @@ def fit_norm(
     *,
     steps: int | None = None,
     lr: float = 0.02,
-    polish: float = 0.15,
+    polish: float = 0.2,
     polytopes: bool = True,
     **trainer_options: Any,
 ) -> Any:

@@ -63,10 +63,12 @@ def fit_polytopes(x: Tensor, y: Tensor, symmetric: bool, generator: Generator) -
     economical fit, which those of an asymmetric norm do not.
     """
     plain = None if symmetric else _search(x, y, generator)
-    if plain and (plain.certain or plain.compression == math.inf):
+    if plain and not 0.25 < plain.compression < math.inf:  # beyond doubt, or not exact
         return plain
     mirrored = _search(torch.cat([x, -x]), y.repeat(2), generator)
-    return mirrored if plain is None or mirrored.compression <= 0.8 else plain
+    return (
+        mirrored if plain is None or mirrored.compression <= min(0.8, plain.compression) else plain
+    )
 
 
 def _search(x: Tensor, y: Tensor, generator: Generator) -> Polytopes:

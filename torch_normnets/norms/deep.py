@@ -94,13 +94,14 @@ class DeepNorm(Norm):
         return self._layers(z, in_place=not torch.is_grad_enabled())
 
     def _layers(self, z: Tensor, in_place: bool) -> Tensor:
-        addmm, relu = (Tensor.addmm_, Tensor.relu_) if in_place else (Tensor.addmm, Tensor.relu)
+        relu = torch.relu_ if in_place else torch.relu
         h, *skips = (z if z.ndim == 2 else z.reshape(-1, z.shape[-1])).split_with_sizes(
             self.hidden, 1
         )
-        for layer, (skip, mixing) in enumerate(zip(skips, self.mixing, strict=True)):
+        for layer, skip in enumerate(skips):
             h = relu(h) if self.activation == "relu" else _max_relu(h, self.slopes[layer].abs())
-            h = addmm(skip, h, mixing.abs().T)
+            mixing = self.mixing[layer].abs().T
+            h = skip.addmm_(h, mixing) if in_place else skip.addmm(h, mixing)
         return relu(h) if z.ndim == 2 else relu(h).view(*z.shape[:-1], self.num_components)
 
 

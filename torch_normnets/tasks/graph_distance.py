@@ -1,5 +1,6 @@
 """Learned shortest-path costs of a graph."""
 
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from torch_normnets import arguments
 from torch_normnets.datamodules import GraphDataModule
+from torch_normnets.diagnostics import RelativeError
 from torch_normnets.distances import IQE
 from torch_normnets.tasks.distance_regression import DistanceRegression
 from torch_normnets.tasks.landmarks import LandmarkEmbedding
@@ -119,7 +121,8 @@ def fit_graph(
 ) -> GraphDistance:
     """Learn a graph's shortest-path costs in `features` numbers for each node.
 
-    A graph with no more nodes than `features` is represented exactly, without training.
+    A graph with no more nodes than `features` is represented exactly, without training. If
+    training does worse than its start on the validation pairs, the start is returned.
 
     Args:
         datamodule: The graph.
@@ -143,5 +146,16 @@ def fit_graph(
     model = GraphDistance(datamodule, features, lr=lr)
     if not model.encoder.is_exact:
         options = {"max_steps": steps, "max_epochs": -1, **trainer_options}
+        start, start_error = deepcopy(model.state_dict()), _validation_error(model, datamodule)
         run(model, torch.device(device), options, datamodule=datamodule)
+        if start_error < _validation_error(model, datamodule):  # on a tree or a ring it is exact
+            model.load_state_dict(start)
     return model.to(device).requires_grad_(False).eval()
+
+
+@torch.no_grad()
+def _validation_error(model: GraphDistance, datamodule: GraphDataModule) -> float:
+    error = RelativeError().to(model.device)
+    for source, target, cost in datamodule.val_dataloader():
+        error.update(model(source, target), cost.to(model.device))
+    return error.compute().item() if error.update_called else torch.nan

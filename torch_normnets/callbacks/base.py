@@ -38,6 +38,11 @@ def write_scalars(trainer: Trainer, curves: Mapping[str, Tensor]) -> None:
         logger.log_metrics(metrics, step=logged_step(trainer))
 
 
+def is_logging_step(trainer: Trainer) -> bool:
+    """Whether Lightning writes metrics on this step. Logging takes as long as a small step."""
+    return trainer._logger_connector.should_update_logs
+
+
 def logged_step(trainer: Trainer) -> int:
     """The step under which Lightning files this batch's own metrics."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
@@ -99,7 +104,7 @@ class StepCallback(Callback):
 
     def is_logging_step(self) -> bool:
         trainer = self._trainer
-        return bool(trainer and trainer.loggers and trainer._logger_connector.should_update_logs)
+        return bool(trainer and trainer.loggers and is_logging_step(trainer))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":

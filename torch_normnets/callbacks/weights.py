@@ -123,5 +123,5 @@ class WeightCallback(StepCallback):
 
 
 def _reads_the_loss(optimizer: Optimizer) -> bool:
-    ours = type(optimizer).__module__.startswith(torch.optim.__name__)
-    return isinstance(optimizer, LBFGS) or not ours
+    from_torch = type(optimizer).__module__.startswith(torch.optim.__name__)
+    return isinstance(optimizer, LBFGS) or not from_torch

@@ -40,6 +40,8 @@ class Projector:
         if tangent:
             weights.refuse_sparse("tangent=True")
         self.weights, self.onto, self.per = weights, onto, weights.selection.per
+        self._ball = onto if type(onto) is Ball and onto.p == 2 else None
+        """Set if projecting is a multiplication, which can be done in place."""
         self._groups: dict[int, Groups] = {}
         self._scopes: dict[int, tuple[list[Weight], list[Weight], list[Weight], list[Weight]]] = {}
         self._settled: set[Weight] = set()
@@ -75,11 +77,11 @@ class Projector:
     @torch.no_grad()
     def after_step(self, optimizer: Optimizer) -> None:
         dense, sparse = self.moved_by(optimizer)
-        if dense and self._scales():
+        if dense and self._ball:
             groups = self._groups.get(id(optimizer))
             if groups is None or not groups.is_current(dense):
                 groups = self._groups[id(optimizer)] = Groups(dense, self.per)
-            self._scale(groups)
+            _shrink_into(self._ball, groups)
         else:
             self.project(dense)
         for weight in sparse:
@@ -87,8 +89,8 @@ class Projector:
 
     @torch.no_grad()
     def project(self, weights: Sequence[Weight]) -> None:
-        if weights and self._scales():
-            self._scale(Groups(weights, self.per))
+        if weights and self._ball:
+            _shrink_into(self._ball, Groups(weights, self.per))
             return
         for members, points in self._points(weights):
             with torch.autocast("cpu" if points.is_meta else points.device.type, enabled=False):
@@ -111,7 +113,7 @@ class Projector:
     @torch.no_grad()
     def violations(self, weights: Sequence[Weight]) -> dict[str, Tensor]:
         """How far each group is from the set, under its weight's name."""
-        if weights and self._scales():
+        if weights and self._ball:
             groups = Groups(weights, self.per)
             return groups.by_name((groups.norms(2) - self._ball.radius).relu())
         return {
@@ -136,17 +138,6 @@ class Projector:
             squares = (points * points).sum(-1, keepdim=True, dtype=slopes.dtype)
             along = (slopes * points).sum(-1, keepdim=True) / squares.clamp(min=1e-30)
             self._write(members, known, slopes.addcmul(points, along, value=-1), gradient=True)
-
-    @property
-    def _ball(self) -> Ball:
-        return self.onto  # type: ignore[return-value]
-
-    def _scales(self) -> bool:
-        """Whether projecting is a multiplication, which can be done in place."""
-        return type(self.onto) is Ball and self.onto.p == 2
-
-    def _scale(self, groups: Groups) -> None:
-        groups.rescale_(lambda lengths: self._ball.factors(lengths, groups.margin))
 
     def _nearest(self, points: Tensor) -> Tensor:
         nearest = self.onto.project(points)
@@ -194,6 +185,10 @@ class Projector:
                 part = part.reshape(x.shape).clone()
                 part[padding] *= weight.as_rows(x)[padding].any()
             weight.write_rows(x, part)
+
+
+def _shrink_into(ball: Ball, groups: Groups) -> None:
+    groups.rescale_(lambda lengths: ball.factors(lengths, groups.margin))
 
 
 def _moves_only_seen_rows(optimizer: Optimizer) -> bool:

@@ -9,12 +9,15 @@ from torchmetrics import Metric
 from torch_normnets import arguments
 
 
-class _Mean(Metric):
-    """The mean of some values, weighted by count and not by batch."""
-
+class _Error(Metric):
     higher_is_better = False
     is_differentiable = False
     full_state_update = False
+
+
+class _Mean(_Error):
+    """The mean of some values, weighted by count and not by batch."""
+
     total: Tensor
     count: Tensor
 
@@ -43,7 +46,7 @@ class RelativeError(_Mean):
         self.count = self.count + counted.sum()
 
 
-class Distortion(Metric):
+class Distortion(_Error):
     """The largest ratio of prediction to target over the smallest: 1 if they are proportional.
 
     Pairs whose target is zero or infinite are left out.
@@ -53,9 +56,6 @@ class Distortion(Metric):
         tensor(1.5000)
     """
 
-    higher_is_better = False
-    is_differentiable = False
-    full_state_update = False
     largest: Tensor
     smallest: Tensor
 

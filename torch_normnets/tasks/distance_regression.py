@@ -8,9 +8,10 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from torch_normnets import arguments
+from torch_normnets.callbacks.base import is_logging_step
 from torch_normnets.diagnostics.metrics import RelativeError
 from torch_normnets.distances import Distance
-from torch_normnets.tasks.running import is_logging_step, planned_steps
+from torch_normnets.tasks.running import planned_steps
 
 Batch = tuple[Tensor, Tensor, Tensor]
 
@@ -84,7 +85,7 @@ class DistanceRegression(LightningModule):
         if predicted.shape != cost.shape:
             raise ValueError(f"{list(predicted.shape)} pairs came with {list(cost.shape)} costs.")
         loss = (known * (predicted - cost).abs() / size).mean()
-        if is_logging_step(self):
+        if is_logging_step(self.trainer):
             self.log("train_relative_error", loss, prog_bar=True)
         return loss
 

@@ -8,11 +8,12 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, distributed, nn
 
 from torch_normnets import arguments
+from torch_normnets.callbacks.base import is_logging_step
 from torch_normnets.distances import Distance
 from torch_normnets.norms import Norm
 from torch_normnets.tasks.optimizer import AdamThenLBFGS
 from torch_normnets.tasks.recipe import Recipe, plan
-from torch_normnets.tasks.running import is_logging_step, planned_steps, run
+from torch_normnets.tasks.running import planned_steps, run
 
 MAX_HELD_POINTS = 4096
 """Up to this many training points are held whole, for L-BFGS."""
@@ -84,7 +85,7 @@ class NormRegression(LightningModule):
             batch = self._held
         scale = self._recipe.label_scale
         loss = (self._errors(batch) / scale).square().mean()
-        if is_logging_step(self):
+        if is_logging_step(self.trainer):
             self.log("train_mse", loss * scale**2, prog_bar=True)
         return loss
 

@@ -44,8 +44,3 @@ def planned_steps(task: LightningModule) -> int:
             "Give the Trainer max_steps."
         )
     return int(steps)
-
-
-def is_logging_step(task: LightningModule) -> bool:
-    """`self.log` takes as long as a small step, so tasks call it only when it is written."""
-    return task.trainer._logger_connector.should_update_logs

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from torch.autograd import grad
 from torch.nn.utils import prune
 from torch.testing import assert_close
 
@@ -58,12 +59,14 @@ def test_every_piece_of_a_fresh_concave_distance_gets_a_gradient():  # H8
         assert (head.knot_gaps.grad > 0).all()
 
 
-def test_iqe_gradient_with_tied_starts():
+@pytest.mark.parametrize("traced", [False, True])
+def test_iqe_gradient_with_tied_starts(traced):
     x = torch.zeros(4, requires_grad=True)
     y = torch.tensor([-1.0, 2.0, 1.0, -3.0], requires_grad=True)
-    tn.IQE(4, pooling="sum")(x, y).backward()
-    assert y.grad.tolist() == [0, 1, 0, 0]
-    assert x.grad.sum() == -1
+    head = tn.IQE(4, pooling="sum")
+    by_x, by_y = torch.func.grad(head, (0, 1))(x, y) if traced else grad(head(x, y), (x, y))
+    assert by_y.tolist() == [0, 1, 0, 0]
+    assert by_x.sum() == -1
 
 
 class Warped(tn.Distance):

@@ -21,6 +21,7 @@ from tests.heads import (
     scrambled,
 )
 from torch_normnets.distances import all_pairs
+from torch_normnets.norms import reductions
 
 every_norm = pytest.mark.parametrize("name", NORMS)
 every_distance = pytest.mark.parametrize("name", DISTANCES)
@@ -34,6 +35,7 @@ def _blocks(request, monkeypatch):
         monkeypatch.setattr(all_pairs, "BLOCK_NUMBERS", 40)
         monkeypatch.setattr(all_pairs, "ACCELERATOR_BLOCK_NUMBERS", 40)
         monkeypatch.setattr(all_pairs, "TILE_PAIRS", 12)
+        monkeypatch.setattr(reductions, "SMALL", 0)
 
 
 in_blocks = pytest.mark.usefixtures("_blocks")
@@ -159,6 +161,7 @@ def test_equal_points_are_exactly_zero_apart_with_finite_gradients(name, dtype):
 
 
 @every_norm
+@in_blocks
 def test_zero_vector(name):  # H1
     norm, x = scrambled(NORMS[name]()), torch.zeros(FEATURES, requires_grad=True)
     assert norm(x) == 0
@@ -227,6 +230,14 @@ def test_compile_and_export(name):  # H7
     rows = {0: torch.export.Dim("rows")}
     exported = torch.export.export(model, (x, y), dynamic_shapes=(rows, rows)).module()
     assert_close(exported(x[:3], y[:3]), model(x[:3], y[:3]))
+
+
+@pytest.mark.parametrize("name", ["deep-symmetric-definite", "wide-symmetric", "wrapped-both"])
+def test_a_compiled_table_is_exact_for_near_and_equal_points(name):  # H1, H4
+    torch.compiler.reset()
+    head, x = DISTANCES[name](), 1000 * points(2).repeat(3, 1) + 1e-3 * points(6)
+    table = torch.compile(head.pairwise, fullgraph=True, backend="eager")(x)
+    assert_close(table.double(), brute_force(head, x, x), rtol=2e-5, atol=0)
 
 
 @representatives

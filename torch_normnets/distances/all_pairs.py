@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from torch_normnets.distances.blocks import Index, Piece, cover, fill, fill_recomputing
+from torch_normnets.distances.near_pairs import centred, near_pairs
 from torch_normnets.norms.reductions import is_traced
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def all_pairs(head: "Distance", x: Tensor, y: Tensor) -> Tensor:
     shape = (*x.shape[:2], y.shape[1])
     if is_traced() or 0 in shape:
         numbers = shape[0] * shape[2] * max(head.pair_width, head.in_features)
-        return in_row_chunks(lambda rows: head(rows.unsqueeze(2), y.unsqueeze(1)), x, numbers)
+        return in_row_chunks(lambda rows: head._traced_table(rows, y), x, numbers)
 
     budget = ACCELERATOR_BLOCK_NUMBERS
     if x.is_cpu:
@@ -41,16 +42,16 @@ def all_pairs(head: "Distance", x: Tensor, y: Tensor) -> Tensor:
     pairs = math.prod(shape)
     paired_size = max(1, budget // max(head.pair_width, head.in_features))
     # Embedding first does not pay for a tiny table, and half precision has no digits to spare.
-    tiny = pairs * head.pair_width * head.in_features <= budget
+    tiny = pairs <= paired_size // 32
     if head._is_opaque() or (head._cancels() and (tiny or x.element_size() < 4)):
         if pairs <= paired_size:
             return head(x.unsqueeze(2), y.unsqueeze(1))
         size, inputs, plan = paired_size, [x, y], _paired_plan(head, shape, paired_size)
     else:
-        size = max(1, budget // head._grid_width(x))
-        if pairs <= size and not head._cancels():
-            return head._grid(head._grid_side(x, x, left=True), head._grid_side(y, y, left=False))
-        inputs, plan = _embedded_plan(head, x, y, size, paired_size)
+        size, grid = max(1, budget // head._grid_width(x)), _Embedded(head, x, y, paired_size)
+        if pairs <= size and (table := grid.at_once()) is not None:
+            return table
+        inputs, plan = grid.inputs(), functools.partial(grid.plan, size)
     if pairs <= 4 * size or not torch.is_grad_enabled():
         return fill(shape, plan, inputs)
     return fill_recomputing(shape, plan, inputs, head)
@@ -92,66 +93,70 @@ def _paired_plan(head: "Distance", shape: tuple[int, ...], size: int) -> Callabl
     return plan
 
 
-def _embedded_plan(
-    head: "Distance", x: Tensor, y: Tensor, size: int, paired_size: int
-) -> tuple[list[Tensor], Callable[[], _Tiles]]:
-    """Embed each point once. Where that cancels, the paired call redoes the near pairs."""
-    shape = (*x.shape[:2], y.shape[1])
-    centred_x, centred_y = x, y
-    if head._cancels():
-        centre = x.detach().nan_to_num(0, 0, 0).mean(1, keepdim=True)
-        centred_x, centred_y = x - centre, y - centre
-    rows = head._grid_side(x, centred_x, left=True)
-    columns = head._grid_side(y, centred_y, left=False)
-    inputs = [x.flatten(0, 1), y.flatten(0, 1), *rows, *columns]
+class _Embedded:
+    """Embeds each point once. Where that cancels, the paired call redoes the near pairs."""
 
-    def block(*sides: Tensor) -> Tensor:
-        return head._grid(list(sides[: len(rows)]), list(sides[len(rows) :]))
+    def __init__(self, head: "Distance", x: Tensor, y: Tensor, paired_size: int) -> None:
+        self.head, self.x, self.y, self.paired_size = head, x, y, paired_size
+        self.centred: Sequence[Tensor] = (x, y)
+        embedded: Sequence[Tensor] = (x, y)
+        if head._cancels():
+            points, sizes = x if y is x else torch.cat([x, y], 1), [x.shape[1], y.shape[1]]
+            moved = centred(points)
+            self.centred, embedded = (
+                (both, both) if y is x else both.split_with_sizes(sizes, 1)
+                for both in (moved, head.embed(moved if head._is_linear else points))
+            )
+        self.rows = head._grid_side(embedded[0], self.centred[0], left=True)
+        self.columns = head._grid_side(embedded[1], self.centred[1], left=False)
 
-    def plan() -> _Tiles:
+    def at_once(self) -> Tensor | None:
+        """The table as one block, unless too many pairs need to be redone."""
+        near = near_pairs(*self.centred) if self.head._cancels() else None
+        if near is None or len(near) == 0:
+            return self.head._grid(self.rows, self.columns)
+        if len(near) > self.paired_size:
+            return None
+        k, i, j = near.unbind(1)
+        redone = self.head(self.x[k, i], self.y[k, j])
+        return self.head._grid(self.rows, self.columns).index_put((k, i, j), redone)
+
+    def inputs(self) -> list[Tensor]:
+        return [self.x.flatten(0, 1), self.y.flatten(0, 1), *self.rows, *self.columns]
+
+    def plan(self, size: int) -> _Tiles:
+        shape = (*self.x.shape[:2], self.y.shape[1])
         for tile in cover(shape, _block_shape(shape, max(size, TILE_PAIRS))):
-            pieces = []
-            extent = [cut.stop - cut.start for cut in tile]
-            for target in cover(extent, _block_shape(extent, size)):
-                b, n, m = (
-                    slice(outer.start + inner.start, outer.start + inner.stop)
-                    for outer, inner in zip(tile, target, strict=True)
-                )
-                reads = [(b, n)] * len(rows) + [(b, m)] * len(columns)
-                pieces.append(Piece(block, list(enumerate(reads, 2)), target))
-            if head._cancels():
-                b, n, m = tile
-                near = _near_pairs(centred_x[b, n], centred_y[b, m])
-                for chunk in near.split(paired_size) if len(near) else ():
-                    k, i, j = chunk.unbind(1)
-                    x_rows = (k + b.start) * shape[1] + i + n.start
-                    y_rows = (k + b.start) * shape[2] + j + m.start
-                    pieces.append(Piece(head, [(0, (x_rows,)), (1, (y_rows,))], (k, i, j)))
-            yield tile, pieces
+            yield tile, [*self._blocks(tile, size), *self._repairs(tile)]
 
-    return inputs, plan
+    def _blocks(self, tile: Sequence[slice], size: int) -> Iterator[Piece]:
+        extent = [cut.stop - cut.start for cut in tile]
+        for target in cover(extent, _block_shape(extent, size)):
+            b, n, m = (
+                slice(outer.start + inner.start, outer.start + inner.stop)
+                for outer, inner in zip(tile, target, strict=True)
+            )
+            reads = [(b, n)] * len(self.rows) + [(b, m)] * len(self.columns)
+            yield Piece(self._block, list(enumerate(reads, 2)), target)
 
+    def _block(self, *sides: Tensor) -> Tensor:
+        return self.head._grid(sides[: len(self.rows)], sides[len(self.rows) :])
 
-@torch.no_grad()
-def _near_pairs(x: Tensor, y: Tensor) -> Tensor:
-    """Indices `[K, 3]` of the pairs with ‖y − x‖² ≤ (‖x‖² + ‖y‖²) / 128, or with a NaN.
-
-    Embedding the other pairs before subtracting them costs at most one decimal digit.
-    """
-    x_part, y_part = ((side * side).sum(-1) * (127 / 256) for side in (x, y))
-    margin = (x @ y.mT).sub_(y_part.unsqueeze(1))
-    # Most rows have no near pair, and a maximum finds that much faster than a mask does.
-    suspects = (~(margin.amax(-1) < x_part)).nonzero()
-    if len(suspects) == 0:
-        return suspects
-    batch, row = suspects.unbind(1)
-    found, column = (~(margin[batch, row] < x_part[batch, row, None])).nonzero().unbind(1)
-    return torch.stack([batch[found], row[found], column], dim=1)
+    def _repairs(self, tile: Sequence[slice]) -> Iterator[Piece]:
+        if not self.head._cancels():
+            return
+        b, n, m = tile
+        near = near_pairs(self.centred[0][b, n], self.centred[1][b, m])
+        for chunk in near.split(self.paired_size) if len(near) else ():
+            k, i, j = chunk.unbind(1)
+            x_rows = (k + b.start) * self.x.shape[1] + i + n.start
+            y_rows = (k + b.start) * self.y.shape[1] + j + m.start
+            yield Piece(self.head, [(0, (x_rows,)), (1, (y_rows,))], (k, i, j))
 
 
-def _block_shape(shape: list[int] | tuple[int, ...], pairs: int) -> tuple[int, int, int]:
+def _block_shape(shape: Sequence[int], pairs: int) -> tuple[int, int, int]:
     """A block of at most `pairs` pairs: square if large, else wide, since rows are vectorised."""
     _, height, width = shape
-    columns = min(width, pairs, max(256, math.isqrt(pairs), pairs // height))
+    columns = min(width, pairs, max(min(512, pairs // 16), math.isqrt(pairs), pairs // height))
     rows = min(height, pairs // columns)
     return pairs // (rows * columns), rows, columns

@@ -1,6 +1,7 @@
 """The base class of learned distances."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, get_args
 
 import torch
@@ -9,9 +10,11 @@ from torch import Tensor
 from torch_normnets import arguments
 from torch_normnets.axioms import QUASIMETRIC
 from torch_normnets.distances.all_pairs import all_pairs, in_row_chunks
+from torch_normnets.distances.near_pairs import zero_where_equal
 from torch_normnets.distances.nearest import nearest
+from torch_normnets.norms.expansion import can_widen, expanded_lengths, for_expansion
 from torch_normnets.norms.head import Head, is_customised, own_precision
-from torch_normnets.norms.reductions import can_expand, expanded_lengths, for_expansion, length
+from torch_normnets.norms.reductions import length
 
 Direction = Literal["from", "to"]
 
@@ -50,6 +53,8 @@ class Distance(Head):
     axioms = QUASIMETRIC
     _columns_innermost = False
     """Lay blocks out with the columns of the table, not the features, adjacent in memory."""
+    _is_linear = False
+    """Whether moving both points alike before `embed` leaves their distance as it is."""
 
     def embed(self, x: Tensor) -> Tensor:
         """The features of each point, `[..., in_features] -> [..., E]`. By default, itself."""
@@ -118,19 +123,18 @@ class Distance(Head):
     def _one_way(self, x: Tensor, y: Tensor) -> Tensor:
         """The paired distance before this head's options."""
         value = self.pooling(self.components(self.embed(x), self.embed(y)))
-        if self._embeds():  # a matrix product rounds a row differently in another batch
-            value = value * (x.detach() - y.detach()).abs().amax(-1).sign()
-        return value
+        return zero_where_equal(value, x, y) if self._embeds() else value
 
-    def _grid_side(self, points: Tensor, centred: Tensor, *, left: bool) -> list[Tensor]:
-        """What `_grid` needs of points `[B, P, F]`, as tensors `[B, P, ...]`.
+    def _traced_table(self, x: Tensor, y: Tensor) -> Tensor:
+        """A block `[B, N, M]` of the table, with no branch on the values of the points."""
+        return self(x.unsqueeze(2), y.unsqueeze(1))
 
-        `centred` holds the same points, moved to near the origin if the head `_cancels`.
-        """
-        side = self._one_way_side(points, centred, left=left)
+    def _grid_side(self, embedded: Tensor, centred: Tensor, *, left: bool) -> list[Tensor]:
+        """What `_grid` needs of the points `[B, P, F]` in `centred`, as tensors `[B, P, ...]`."""
+        side = self._one_way_side(embedded, centred, left=left)
         return side + self._euclidean_side(centred, left=left) if self.definite else side
 
-    def _grid(self, x: list[Tensor], y: list[Tensor]) -> Tensor:
+    def _grid(self, x: Sequence[Tensor], y: Sequence[Tensor]) -> Tensor:
         """A block `[B, N, M]` of the table."""
         return self._with_options(
             self._one_way_grid(x, y),
@@ -138,16 +142,15 @@ class Distance(Head):
             euclidean=lambda: self._euclidean_grid(x[-1], y[-1]),
         )
 
-    def _one_way_side(self, points: Tensor, centred: Tensor, *, left: bool) -> list[Tensor]:
-        embedded = self.embed(points)
+    def _one_way_side(self, embedded: Tensor, centred: Tensor, *, left: bool) -> list[Tensor]:
         return [embedded if left else self._as_columns(embedded)]
 
-    def _one_way_grid(self, x: list[Tensor], y: list[Tensor]) -> Tensor:
+    def _one_way_grid(self, x: Sequence[Tensor], y: Sequence[Tensor]) -> Tensor:
         rows, columns = x[0].contiguous(), self._as_columns(y[0])
         return self.pooling(self.components(rows.unsqueeze(2), columns.unsqueeze(1)))
 
     def _euclidean_side(self, centred: Tensor, *, left: bool) -> list[Tensor]:
-        return [for_expansion(centred, left=left) if can_expand(centred) else centred]
+        return [for_expansion(centred, left=left) if can_widen(centred) else centred]
 
     def _euclidean_grid(self, x: Tensor, y: Tensor) -> Tensor:
         if x.shape[-1] == self.in_features:
@@ -191,6 +194,8 @@ class Distance(Head):
             batch = torch.broadcast_shapes(batch, y.shape[:-2])
 
         def flat(points: Tensor) -> Tensor:
+            if not batch:
+                return points.unsqueeze(0)
             return points.expand(*batch, -1, -1).reshape(math.prod(batch), *points.shape[-2:])
 
         rows = flat(x)

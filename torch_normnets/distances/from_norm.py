@@ -1,13 +1,17 @@
 """Distances that measure y − x with a learned norm."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
 from torch_normnets import arguments
 from torch_normnets.distances.base import Distance
+from torch_normnets.distances.near_pairs import zero_where_equal
 from torch_normnets.norms import Norm
+from torch_normnets.norms.expansion import can_widen
 from torch_normnets.norms.head import is_customised
-from torch_normnets.norms.reductions import can_expand, largest
+from torch_normnets.norms.reductions import length, smallest
 
 
 class NormDistance(Distance):
@@ -24,6 +28,8 @@ class NormDistance(Distance):
         >>> d.pairwise(torch.randn(3, 8)).diagonal().tolist()
         [0.0, 0.0, 0.0]
     """
+
+    _is_linear = True
 
     def __init__(
         self,
@@ -63,11 +69,26 @@ class NormDistance(Distance):
     def _one_way(self, x: Tensor, y: Tensor) -> Tensor:
         return self.norm(y - x)
 
-    def _one_way_side(self, points: Tensor, centred: Tensor, *, left: bool) -> list[Tensor]:
-        side = [self.norm._grid_side(centred, left=left)]
+    def _traced_table(self, x: Tensor, y: Tensor) -> Tensor:
+        """With no search for near pairs, embedding first takes float64 to lose no digits."""
+        weight = self.norm.weight
+        is_plain = type(self.norm).embed is Norm.embed and not self._is_opaque()
+        if weight is None or not (is_plain and can_widen(x)) or torch.compiler.is_exporting():
+            return super()._traced_table(x, y)
+        rows, columns = (nn.functional.linear(side.double(), weight.double()) for side in (x, y))
+        z, step = (columns.unsqueeze(1) - rows.unsqueeze(2)).to(x.dtype), y[:, None] - x[:, :, None]
+        value = self._with_options(
+            self.norm._measure(step, z, self._pool),
+            back=lambda: self.norm._measure(step, -z, self._pool),
+            euclidean=lambda: length(step),
+        )
+        return zero_where_equal(value, x[:, :, None], y[:, None])
+
+    def _one_way_side(self, embedded: Tensor, centred: Tensor, *, left: bool) -> list[Tensor]:
+        side = [self.norm._grid_side(embedded, left=left)]
         return side + self._euclidean_side(centred, left=left) if self.norm.definite else side
 
-    def _one_way_grid(self, x: list[Tensor], y: list[Tensor]) -> Tensor:
+    def _one_way_grid(self, x: Sequence[Tensor], y: Sequence[Tensor]) -> Tensor:
         return self.norm._with_options(
             self._pool(self.norm._grid_components(x[0], y[0])),
             back=lambda: self._pool(self.norm._grid_components(-x[0], -y[0])),
@@ -75,7 +96,7 @@ class NormDistance(Distance):
         )
 
     def _grid_width(self, x: Tensor) -> int:
-        subtracts = "definite" in self.guarantees and not can_expand(x)
+        subtracts = "definite" in self.guarantees and not can_widen(x)
         return max(self.norm._grid_width(x), self.in_features if subtracts else 1)
 
     def _is_opaque(self) -> bool:
@@ -149,12 +170,12 @@ class ConcaveDistance(NormDistance):
 
     def _pool(self, components: Tensor) -> Tensor:
         slopes, offsets = self.lines()
-        # Negated, to take the minimum as a maximum.
-        lines = torch.addcmul(-offsets, components.unsqueeze(-2), slopes, value=-1)
-        return self.norm.pooling(0 - largest(lines, dim=-2))
+        lines = torch.addcmul(offsets, components.unsqueeze(-2), slopes)
+        return self.norm.pooling(smallest(lines, dim=-2))
 
     def _one_way(self, x: Tensor, y: Tensor) -> Tensor:
-        return self.norm._measure(y - x, self._pool)
+        step = y - x
+        return self.norm._measure(step, self.norm.embed(step), self._pool)
 
     def _grid_width(self, x: Tensor) -> int:
         return max(super()._grid_width(x), self.pieces * self.norm.num_components)

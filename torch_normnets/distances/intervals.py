@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from torch_normnets.norms.reductions import is_traced
+from torch_normnets.norms.reductions import indicator, is_traced
 
 
 def union_length(starts: Tensor, ends: Tensor) -> Tensor:
@@ -16,12 +16,15 @@ def union_length(starts: Tensor, ends: Tensor) -> Tensor:
     Between one start and the next, the union extends as far as any earlier interval reaches.
     `starts` broadcasts to `ends`, which may be overwritten.
     """
-    if is_traced():
-        gaps = _next(starts) - starts
-        return (ends.cummax(0).values - starts).relu().clamp(max=gaps).sum(0)
+    if is_traced():  # unrolled, so that the compiler makes one loop of it
+        reach, total = starts[0], torch.zeros_like(ends[0])
+        for start, end in zip(starts.unbind(), ends.unbind(), strict=True):
+            reach = reach.maximum(start)
+            total, reach = total + (end - reach).relu(), reach.maximum(end)
+        return total
     if starts.requires_grad or ends.requires_grad:
         return _UnionLength.apply(starts, ends)
-    return _covered_(starts, _running_max_(ends))
+    return _covered_(starts, _running_max_(ends).clamp_min_(starts))
 
 
 def _next(starts: Tensor) -> Tensor:
@@ -36,7 +39,8 @@ def _running_max_(x: Tensor) -> Tensor:
 
 
 def _covered_(starts: Tensor, reach: Tensor) -> Tensor:
-    return reach.clamp_min_(starts).clamp_max_(_next(starts)).sub_(starts).sum(0)
+    """`reach` is at least `starts`."""
+    return reach.clamp_max_(_next(starts)).sub_(starts).sum(0)
 
 
 class _UnionLength(Function):
@@ -44,25 +48,24 @@ class _UnionLength(Function):
 
     @staticmethod
     def forward(ctx: Any, starts: Tensor, ends: Tensor) -> Tensor:
-        reach = _running_max_(ends.clone())
+        reach = _running_max_(ends.detach())
         ctx.save_for_backward(starts.detach(), reach)
-        return _covered_(starts, reach.clone())
+        return _covered_(starts, reach.clamp(min=starts))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         starts, reach = ctx.saved_tensors
-
-        def exceeds(a: Tensor, b: Tensor) -> Tensor:
-            return (a - b).relu_().sign_()
-
-        inside, continues = exceeds(reach, starts), exceeds(reach[:-1], starts[1:])
-        opens, closes = inside.clone(), inside
-        opens[1:].sub_(continues)
+        closes = indicator(torch.gt, reach, starts)
+        continues = indicator(torch.gt, reach[:-1], starts[1:])
+        opens = torch.empty_like(closes)
+        opens[0] = closes[0]
+        torch.sub(closes[1:], continues, out=opens[1:])
         closes[:-1].sub_(continues)
         # A stretch closes at the end that last extended the reach, so hand the mark back to it.
-        stays = (reach[:-1] - reach[1:]).sign_().add_(1)
+        stays = torch.eq(reach[:-1], reach[1:], out=continues)
         rows, stay_rows = closes.unbind(), stays.unbind()
         for j in reversed(range(len(stay_rows))):
             rows[j].addcmul_(rows[j + 1], stay_rows[j])
         closes[1:].addcmul_(closes[1:], stays, value=-1)
+        grad = grad.contiguous()
         return -opens.mul_(grad).sum_to_size(starts.shape), closes.mul_(grad)

@@ -7,6 +7,7 @@ from torch_normnets import arguments
 from torch_normnets.axioms import QUASIMETRIC
 from torch_normnets.distances.base import Distance
 from torch_normnets.distances.intervals import union_length
+from torch_normnets.norms.layout import difference
 from torch_normnets.norms.pooling import PoolingKind
 
 
@@ -56,7 +57,7 @@ class IQE(Distance):
 
     def components(self, x: Tensor, y: Tensor) -> Tensor:
         if self.component_size == 1:
-            return (y - x).relu_()
+            return difference(x, y, rectify=True)
         shape = (self.num_components, self.component_size)
         starts, order = x.unflatten(-1, shape).sort(-1)
         if x.ndim == y.ndim == 4 and x.shape[2] == y.shape[1] == 1 and len(x) == len(y):

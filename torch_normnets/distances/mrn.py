@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from torch_normnets import arguments
 from torch_normnets.distances.base import Distance
+from torch_normnets.norms.layout import as_rows, difference, features_last, in_memory_order
 from torch_normnets.norms.reductions import largest, length
 
 _OUTPUTS = 16
@@ -77,19 +78,19 @@ class MRN(Distance):
     def embed(self, x: Tensor) -> Tensor:
         if self.hidden is None:
             return x
-        units = self.first(x.reshape(-1, self.in_features)).relu_().view(-1, 2, self.hidden)
-        outputs = (
-            units.transpose(0, 1).bmm(self.last).unflatten(-1, (self.num_components, _OUTPUTS))
+        rows = as_rows(x)
+        halves = zip(self.first(rows).relu_().chunk(2, -1), self.last, strict=True)
+        f, g = (
+            (units @ last).unflatten(-1, (self.num_components, _OUTPUTS)) for units, last in halves
         )
-        return outputs.permute(1, 2, 0, 3).reshape(*x.shape[:-1], self.pair_width)
+        return torch.cat([f, g], -1).view(*x.shape[:-1], self.pair_width)
 
     def components(self, x: Tensor, y: Tensor) -> Tensor:
         size = x.shape[-1] // self.num_components
-        # Features go before the last axis of points, along which all-pairs calls are contiguous.
-        slices = torch.atleast_2d(y - x).mT.unflatten(-2, (self.num_components, size))
-        f, g = slices.split_with_sizes([size // 2, size - size // 2], dim=-2)
-        parts = (length(f, dim=-2) + largest(g, dim=-2).relu()).mT
-        return parts[0] if x.ndim == y.ndim == 1 else parts
+        step, dim = in_memory_order(difference(x, y))
+        slices = step.unflatten(dim, (self.num_components, size))
+        f, g = slices.split_with_sizes([size // 2, size - size // 2], dim)
+        return features_last(length(f, dim) + largest(g, dim).relu(), dim)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, groups={self.num_components}, hidden={self.hidden}"

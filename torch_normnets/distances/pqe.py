@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torch_normnets import arguments
 from torch_normnets.distances.base import Distance
-from torch_normnets.norms.reductions import sum_groups
+from torch_normnets.norms.layout import difference, features_last, in_memory_order
 
 
 class PQE(Distance):
@@ -50,8 +50,9 @@ class PQE(Distance):
         self.component_size = size
 
     def components(self, x: Tensor, y: Tensor) -> Tensor:
-        rises = sum_groups((y - x).relu_(), self.component_size)
-        return -rises.mul_(-1 / self.component_size).expm1_()
+        rises, dim = in_memory_order(difference(x, y, rectify=True))
+        sums = rises.unflatten(dim, (self.num_components, self.component_size)).sum(dim)
+        return features_last(-sums.mul_(-1 / self.component_size).expm1_(), dim)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, component_size={self.component_size}"

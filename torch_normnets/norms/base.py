@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from torch_normnets.axioms import SEMINORM
 from torch_normnets.norms.head import Head, own_precision
+from torch_normnets.norms.layout import difference
 from torch_normnets.norms.pooling import PoolingKind
 from torch_normnets.norms.reductions import length
 
@@ -68,7 +69,7 @@ class Norm(Head):
     def __init_subclass__(cls) -> None:
         # A parent's short cuts stand for the parent's formula, so a new formula goes without them.
         if "components" in vars(cls):
-            for name in ("_components_", "_grid_side", "_grid_components", "_grid_width"):
+            for name in ("_grid_side", "_grid_components", "_grid_width"):
                 if name not in vars(cls):
                     setattr(cls, name, getattr(Norm, name))
 
@@ -86,29 +87,25 @@ class Norm(Head):
         raise NotImplementedError(f"{type(self).__name__} must define components(z).")
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._measure(x, self.pooling)
-
-    def _measure(self, x: Tensor, pool: Callable[[Tensor], Tensor]) -> Tensor:
         x = self._checked(x)
         with own_precision(x):
-            z = self.embed(x)
-            return self._with_options(
-                pool(self.components(z)),
-                back=lambda: pool(self.components(-z)),
-                euclidean=lambda: length(x),
-            )
+            return self._measure(x, self.embed(x), self.pooling)
 
-    def _grid_side(self, x: Tensor, *, left: bool) -> Tensor:
-        """Points `[B, P, in_features]` as `_grid_components` wants them."""
-        return self.embed(x)
+    def _measure(self, x: Tensor, z: Tensor, pool: Callable[[Tensor], Tensor]) -> Tensor:
+        """The norm of `x`, whose embedding is `z`."""
+        return self._with_options(
+            pool(self.components(z)),
+            back=lambda: pool(self.components(-z)),
+            euclidean=lambda: length(x),
+        )
+
+    def _grid_side(self, z: Tensor, *, left: bool) -> Tensor:
+        """Embedded points `[B, P, E]` as `_grid_components` wants them."""
+        return z
 
     def _grid_components(self, x: Tensor, y: Tensor) -> Tensor:
         """The components `[B, N, M, C]` of every y − x."""
-        return self._components_(y.unsqueeze(1) - x.unsqueeze(2))
-
-    def _components_(self, z: Tensor) -> Tensor:
-        """`components`, free to overwrite `z`."""
-        return self.components(z)
+        return self.components(difference(x.unsqueeze(2), y.unsqueeze(1)))
 
     def _grid_width(self, x: Tensor) -> int:
         """How many numbers `_grid_components` holds for each pair."""

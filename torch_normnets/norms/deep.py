@@ -1,6 +1,6 @@
 """The Deep Norm of Pitis et al. (2020)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Literal, get_args
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torch_normnets import arguments
 from torch_normnets.norms.base import Norm
+from torch_normnets.norms.layout import as_rows, difference
 from torch_normnets.norms.pooling import PoolingKind
 
 Activation = Literal["relu", "maxrelu"]
@@ -85,24 +86,33 @@ class DeepNorm(Norm):
             nn.init.constant_(slopes, 0.5)
 
     def components(self, z: Tensor) -> Tensor:
-        return self._layers(z, in_place=False)
+        return self._layers(iter(z.split_with_sizes(self.hidden, -1)), scratch=False)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, hidden={self.hidden}, activation={self.activation!r}"
 
-    def _components_(self, z: Tensor) -> Tensor:
-        return self._layers(z, in_place=not torch.is_grad_enabled())
+    def _grid_components(self, x: Tensor, y: Tensor) -> Tensor:
+        rows, columns = (z.split_with_sizes(self.hidden, -1) for z in (x[:, :, None], y[:, None]))
+        return self._layers(map(difference, rows, columns), scratch=True)
 
-    def _layers(self, z: Tensor, in_place: bool) -> Tensor:
-        relu = torch.relu_ if in_place else torch.relu
-        h, *skips = (z if z.ndim == 2 else z.reshape(-1, z.shape[-1])).split_with_sizes(
-            self.hidden, 1
-        )
-        for layer, skip in enumerate(skips):
-            h = relu(h) if self.activation == "relu" else _max_relu(h, self.slopes[layer].abs())
-            mixing = self.mixing[layer].abs().T
-            h = skip.addmm_(h, mixing) if in_place else skip.addmm(h, mixing)
-        return relu(h) if z.ndim == 2 else relu(h).view(*z.shape[:-1], self.num_components)
+    def _grid_width(self, x: Tensor) -> int:
+        return 2 * max(self.hidden)
+
+    def _layers(self, skips: Iterator[Tensor], scratch: bool) -> Tensor:
+        """`skips` gives each Uᵢx when it is needed; `scratch` lets them be overwritten."""
+        first = next(skips)
+        h = as_rows(self._activated(first, 0, scratch))
+        # Autograd would copy a view that is overwritten.
+        add = Tensor.addmm_ if scratch and not torch.is_grad_enabled() else Tensor.addmm
+        for layer, (skip, mixing) in enumerate(zip(skips, self.mixing, strict=True), 1):
+            total = add(as_rows(skip), h, mixing.abs().T)
+            h = self._activated(total, layer, scratch=True)
+        return h if first.ndim == 2 else h.view(*first.shape[:-1], self.num_components)
+
+    def _activated(self, h: Tensor, layer: int, scratch: bool) -> Tensor:
+        if self.activation == "maxrelu" and layer < len(self.hidden) - 1:
+            return _max_relu(h, self.slopes[layer].abs())
+        return h.relu_() if scratch else h.relu()
 
 
 def _max_relu(h: Tensor, slopes: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_normnets import arguments
+from torch_normnets.norms.layout import in_memory_order
 from torch_normnets.norms.reductions import largest
 
 PoolingKind = Literal["sum", "mean", "max", "weighted", "maxmean"]
@@ -47,18 +48,21 @@ class Pooling(nn.Module):
             nn.init.constant_(self.max_logit, -2.0)  # a smooth start generalises better
 
     def forward(self, h: Tensor) -> Tensor:
-        if h.shape[-1] == 1 and self.kind in ("sum", "mean", "max"):
-            return h.squeeze(-1)
+        if h.shape[-1] == 1 and self.kind != "weighted":
+            only = h.squeeze(-1)
+            return self._mixed(only, only) if self.kind == "maxmean" else only
+        h, dim = in_memory_order(h)
         if self.kind == "sum":
-            return h.sum(-1)
+            return h.sum(dim)
         if self.kind == "max":
-            return largest(h)
+            return largest(h, dim)
         if self.kind == "weighted":
-            return (h * self.weight.abs().to(h.dtype)).sum(-1)
-        mean = h.sum(-1) / h.shape[-1]  # the gradient of `mean` divides every element
-        if self.kind == "mean":
-            return mean
-        return mean.lerp(largest(h), self.max_logit.sigmoid().squeeze().to(h.dtype))
+            return (h * self.weight.abs().to(h.dtype).view(-1, *[1] * (-1 - dim))).sum(dim)
+        mean = h.sum(dim) / h.shape[dim]  # the gradient of `mean` divides every element
+        return mean if self.kind == "mean" else self._mixed(mean, largest(h, dim))
 
     def extra_repr(self) -> str:
         return repr(self.kind)
+
+    def _mixed(self, mean: Tensor, top: Tensor) -> Tensor:
+        return mean.lerp(top, self.max_logit.sigmoid().squeeze().to(mean.dtype))

@@ -1,14 +1,18 @@
 """Reductions over the feature axis, with gradients that are finite at zero and cheap.
 
-torch's own versions build boolean masks in the backward pass, which costs several times the
-arithmetic. The compiler and `torch.func` get torch's.
+torch's own versions build boolean masks in the backward pass, which on a CPU costs several times
+the arithmetic. Small tensors, other devices, the compiler and `torch.func` get torch's.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
+
+SMALL = 2**13
+"""Up to this many numbers, calls from Python cost more than slow kernels do."""
 
 
 def is_traced() -> bool:
@@ -16,9 +20,19 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
 
 
+def indicator(compare: Callable[..., Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """`compare(a, b)` as 0 or 1 in the type and shape of `a`. Unlike a mask, that is vectorised."""
+    return compare(a.detach(), b.detach(), out=torch.empty_like(a))
+
+
 def largest(x: Tensor, dim: int = -1) -> Tensor:
     """`x.amax(dim)`. Ties share the gradient equally."""
-    return _Largest.apply(x, dim) if x.requires_grad and not is_traced() else x.amax(dim)
+    return _extreme(torch.amax, x, dim)
+
+
+def smallest(x: Tensor, dim: int = -1) -> Tensor:
+    """`x.amin(dim)`. Ties share the gradient equally."""
+    return _extreme(torch.amin, x, dim)
 
 
 def length(x: Tensor, dim: int = -1, *, rectify: bool = False, scratch: bool = False) -> Tensor:
@@ -26,41 +40,25 @@ def length(x: Tensor, dim: int = -1, *, rectify: bool = False, scratch: bool = F
 
     `scratch` says that `x` may be overwritten.
     """
-    if is_traced():
+    if _suits_torch(x):
         return torch.linalg.vector_norm(x.relu() if rectify else x, dim=dim)
     if x.dtype == torch.float16:  # squares would overflow from 256 up
         return length(x.float(), dim, rectify=rectify).half()
     return _Length.apply(x, dim, rectify) if x.requires_grad else _length(x, dim, rectify, scratch)
 
 
-def sum_groups(x: Tensor, size: int) -> Tensor:
-    """Sums of `size` consecutive features, in the memory layout of `x`."""
-    groups = (x.shape[-1] // size, size)
-    if x.ndim > 1 and x.stride(-2) == 1:
-        return x.mT.unflatten(-2, groups).sum(-2).mT
-    return x.unflatten(-1, groups).sum(-1)
+def root(squares: Tensor) -> Tensor:
+    """The square root of `relu(squares)`, which it may overwrite. The gradient at zero is zero."""
+    return _Root.apply(squares) if squares.requires_grad else _root_(squares.relu_())
 
 
-def for_expansion(points: Tensor, *, left: bool) -> Tensor:
-    """Rows `[..., S]` as float64 `[..., S + 2]`, so that left · right = ‖x‖² + ‖y‖² − 2x·y."""
-    points = points.to(torch.float64, memory_format=torch.contiguous_format)
-    squares = (points * points).sum(-1, keepdim=True)
-    ones = torch.ones_like(squares)
-    return torch.cat([-2 * points, squares, ones] if left else [points, ones, squares], -1)
+def _suits_torch(x: Tensor) -> bool:
+    return is_traced() or not x.is_cpu or x.numel() <= SMALL
 
 
-def expanded_lengths(left: Tensor, right: Tensor) -> Tensor:
-    """All lengths `[..., N, M]` between two results of `for_expansion`, as one matrix product.
-
-    The expansion cancels half of the digits, so the result is float32.
-    """
-    squares = (left @ right.mT).float().relu_()
-    return _Root.apply(squares) if squares.requires_grad else _root_(squares)
-
-
-def can_expand(x: Tensor) -> bool:
-    """Whether `expanded_lengths` is as exact as subtracting, for points like `x`."""
-    return x.dtype == torch.float32 and not x.is_mps
+def _extreme(reduce: Callable[..., Tensor], x: Tensor, dim: int) -> Tensor:
+    is_ours = x.requires_grad and not _suits_torch(x)
+    return _Extreme.apply(x, dim, reduce) if is_ours else reduce(x, dim)
 
 
 def _root_(squares: Tensor) -> Tensor:
@@ -76,22 +74,24 @@ def _length(x: Tensor, dim: int, rectify: bool, scratch: bool) -> Tensor:
 
 def _over(grad: Tensor, lengths: Tensor) -> Tensor:
     """`grad / lengths`, and 0 where the length is 0."""
-    nonzero = lengths.detach().sign()
-    return grad * nonzero / (lengths + (1 - nonzero))
+    if torch.is_grad_enabled():
+        return grad / lengths.masked_fill(lengths == 0, torch.inf)
+    return lengths.reciprocal().nan_to_num_(torch.nan, posinf=0).mul_(grad)
 
 
-class _Largest(Function):
+class _Extreme(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, dim: int) -> Tensor:
-        top = x.amax(dim)
+    def forward(ctx: Any, x: Tensor, dim: int, reduce: Callable[..., Tensor]) -> Tensor:
+        value = reduce(x, dim)
         ctx.save_for_backward(x)
-        ctx.dim, ctx.top = dim, top.unsqueeze(dim).clone()  # callers may overwrite the result
-        return top
+        ctx.dim, ctx.value = dim, value.unsqueeze(dim).clone()  # callers may overwrite the result
+        return value
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        winners = (ctx.saved_tensors[0].detach() - ctx.top).sign_().add_(1)
-        return winners.mul_(grad.unsqueeze(ctx.dim) / winners.sum(ctx.dim, keepdim=True)), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        winners = indicator(torch.eq, ctx.saved_tensors[0], ctx.value)
+        share = grad.unsqueeze(ctx.dim) / winners.sum(ctx.dim, keepdim=True)
+        return winners.mul_(share), None, None
 
 
 class _Length(Function):
@@ -114,10 +114,10 @@ class _Length(Function):
 class _Root(Function):
     @staticmethod
     def forward(ctx: Any, squares: Tensor) -> Tensor:
-        roots = _root_(squares.clone())
+        roots = _root_(squares.relu())
         ctx.save_for_backward(roots)
         return roots
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return _over(grad, ctx.saved_tensors[0]) / 2
+        return _over(grad, ctx.saved_tensors[0]).mul_(0.5)

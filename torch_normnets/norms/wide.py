@@ -6,8 +6,10 @@ from torch import Tensor, nn
 from torch_normnets import arguments
 from torch_normnets.axioms import SEMINORM
 from torch_normnets.norms.base import Norm
+from torch_normnets.norms.expansion import can_widen, expanded_lengths, for_expansion
+from torch_normnets.norms.layout import difference
 from torch_normnets.norms.pooling import PoolingKind
-from torch_normnets.norms.reductions import can_expand, expanded_lengths, for_expansion, length
+from torch_normnets.norms.reductions import length
 
 
 class WideNorm(Norm):
@@ -69,9 +71,6 @@ class WideNorm(Norm):
         sizes = f"components={self.num_components}, component_size={self.component_size}"
         return f"{super().extra_repr()}, {sizes}"
 
-    def _components_(self, z: Tensor) -> Tensor:
-        return self._lengths(z, scratch=True)
-
     def _lengths(self, z: Tensor, scratch: bool) -> Tensor:
         return length(self._split(z), dim=-2, rectify=not self.symmetric, scratch=scratch)
 
@@ -80,17 +79,16 @@ class WideNorm(Norm):
         return z.unflatten(-1, (self.component_size, self.num_components))
 
     def _expands(self, x: Tensor) -> bool:
-        return self.symmetric and can_expand(x)
+        return self.symmetric and can_widen(x)
 
-    def _grid_side(self, x: Tensor, *, left: bool) -> Tensor:
-        z = self.embed(x)
-        if not self._expands(x):
+    def _grid_side(self, z: Tensor, *, left: bool) -> Tensor:
+        if not self._expands(z):
             return z
         return for_expansion(self._split(z).permute(0, 3, 1, 2), left=left).transpose(1, 2)
 
     def _grid_components(self, x: Tensor, y: Tensor) -> Tensor:
         if x.ndim == 3:
-            return super()._grid_components(x, y)
+            return self._lengths(difference(x.unsqueeze(2), y.unsqueeze(1)), scratch=True)
         return expanded_lengths(x.transpose(1, 2), y.transpose(1, 2)).movedim(1, -1)
 
     def _grid_width(self, x: Tensor) -> int:

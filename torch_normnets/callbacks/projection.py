@@ -78,8 +78,7 @@ class Projection(WeightCallback):
         if self._projector is None:
             return
         if self.is_logging_step():
-            dense, sparse = self._projector.moved_by(optimizer)
-            self._violations = self._projector.violations(dense + sparse) | self._violations
+            self._violations = self._projector.violations(optimizer) | self._violations
         self._projector.after_step(optimizer)
 
     def curves(self) -> dict[str, Tensor]:

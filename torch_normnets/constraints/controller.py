@@ -15,8 +15,7 @@ The constants come from a random search over twenty small problems at three loss
 
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
+from torch_normnets.constraints.arrays import Array, at_least, at_most, clip, lerp, library, where
 
 _INTEGRAL_GAIN = 0.12
 _PROPORTIONAL_GAIN = 1.4
@@ -48,31 +47,31 @@ AUTOMATIC_STATE = {
 class Evidence:
     """What the caller knows beside the violation."""
 
-    tolerance: Tensor | float
+    tolerance: Array | float
     """A violation that counts as moderate."""
-    balance: Tensor | None = None
+    balance: Array | None = None
     """The λ at which the constraint's gradient matches the loss's, if they are seen apart."""
-    gradient: Tensor | None = None
+    gradient: Array | None = None
     """Otherwise, the norm of their sum."""
 
 
-State = dict[str, Tensor]
+State = dict[str, Array]
 
 
-def automatic_step(old: State, violation: Tensor, evidence: Evidence, signed: bool) -> State:
+def automatic_step(old: State, violation: Array, evidence: Evidence, signed: bool) -> State:
     """The next state. λ stays at zero for as long as the limit holds."""
-    integral, is_on = old["integral"], old["integral"] != 0
+    integral, is_on, xp = old["integral"], old["integral"] != 0, library(violation)
     crossed = (violation * old["error"] < 0) & is_on
     new = _remembered(old, violation, crossed)
     # A limit of zero does not say what a small violation is, so the worst one so far must.
     tolerance = evidence.tolerance + (evidence.tolerance == 0) * 0.2 * new["peak"]
     usual = new["spread"] + tolerance + 1e-30
-    error, trend = (violation / usual).clamp(-3, 3), (violation - old["error"]) / usual
+    error, trend = clip(violation / usual, -3, 3), (violation - old["error"]) / usual
 
     # A violation that leans to one side is no swing of our own making. Nor is noise, which leaps
     # across the limit every step or two; but norms have no such noise.
-    is_swinging = new["lean"].abs() < 0.2 * new["spread"] + 0.04 * evidence.tolerance
-    leaps = trend.abs() > 0.2
+    is_swinging = abs(new["lean"]) < 0.2 * new["spread"] + 0.04 * evidence.tolerance
+    leaps = abs(trend) > 0.2
     if evidence.balance is None:
         unit, room = _scale_from_itself(old, new, evidence.gradient)
         is_swinging = is_swinging & ~(crossed & leaps & (old["streak"] < 3))
@@ -81,58 +80,56 @@ def automatic_step(old: State, violation: Tensor, evidence: Evidence, signed: bo
         is_swinging = is_swinging | leaps
     gain = new["gain"] = _adapted(new["gain"], error, crossed, new["streak"], is_swinging)
 
-    push = _INTEGRAL_GAIN * gain * (error + _LOOK_AHEAD * trend).clamp(-3, 3)
-    angle = (integral / unit).asinh() + (push * room).where(push * integral > 0, push)
+    push = _INTEGRAL_GAIN * gain * clip(error + _LOOK_AHEAD * trend, -3, 3)
+    angle = xp.arcsinh(integral / unit) + where(push * integral > 0, push * room, push)
     if not signed:
-        angle = angle.clamp(min=0) * (is_on | (violation > 0))
-    kick = _PROPORTIONAL_GAIN * gain.clamp(max=1) * error
-    new["integral"] = (unit * angle.sinh()).clamp(-_LARGEST, _LARGEST)
-    new["value"] = (unit * (angle + kick).sinh()).clamp(-_LARGEST, _LARGEST)
+        angle = at_least(angle, 0) * (is_on | (violation > 0))
+    kick = _PROPORTIONAL_GAIN * at_most(gain, 1) * error
+    new["integral"] = clip(unit * xp.sinh(angle), -_LARGEST, _LARGEST)
+    new["value"] = clip(unit * xp.sinh(angle + kick), -_LARGEST, _LARGEST)
     # A long violation is judged against all of its own past; otherwise memory is short.
-    new["age"] = new["age"].clamp(max=2 * _MEMORY).where(crossed | ~is_on, new["age"])
+    new["age"] = where(crossed | ~is_on, at_most(new["age"], 2 * _MEMORY), new["age"])
     return new
 
 
-def _remembered(old: State, violation: Tensor, crossed: Tensor) -> State:
+def _remembered(old: State, violation: Array, crossed: Array) -> State:
     age = old["age"] + 1
-    spread = old["spread"].lerp(violation.abs(), age.clamp(max=_MEMORY).reciprocal())
+    spread = lerp(old["spread"], abs(violation), 1 / at_most(age, _MEMORY))
     return {
         "error": violation,
         "age": age,
         "spread": spread,
-        "peak": old["peak"].maximum(spread),
-        "lean": old["lean"].lerp(violation, 1 / _MEMORY),
+        "peak": at_least(old["peak"], spread),
+        "lean": lerp(old["lean"], violation, 1 / _MEMORY),
         "streak": (old["streak"] + 1) * ~crossed,
     }
 
 
-def _scale_from_balance(old: State, new: State, balance: Tensor) -> tuple[Tensor, Tensor]:
+def _scale_from_balance(old: State, new: State, balance: Array) -> tuple[Array, Array]:
     """The unit of λ, and the share of its growth that is allowed. Fills in `size` and `gain`."""
-    size = new["size"] = old["size"].lerp(balance, new["age"].clamp(max=_MEMORY // 2).reciprocal())
-    new["gain"] = old["gain"].clamp(max=1)  # there is nothing to search for
+    size = new["size"] = lerp(old["size"], balance, 1 / at_most(new["age"], _MEMORY // 2))
+    new["gain"] = at_most(old["gain"], 1)  # there is nothing to search for
     return 0.6 * size + 1e-30, 1 / (1 + (old["integral"] / (size + 1e-30)) ** 2)
 
 
-def _scale_from_itself(old: State, new: State, gradient: Tensor | None) -> tuple[Tensor, Tensor]:
+def _scale_from_itself(old: State, new: State, gradient: Array | None) -> tuple[Array, Array]:
     """The same without that knowledge: λ dominates when the whole gradient grows along with it."""
     is_on, age = old["integral"] != 0, new["age"]
-    size = old["size"].where(old["size"] > 0, 1e-3)
-    size = new["size"] = size.lerp(old["integral"].abs(), 0.05 * is_on.to(size.dtype))
-    room = torch.ones_like(size)
+    size = where(old["size"] > 0, old["size"], 1e-3)
+    size = new["size"] = where(is_on, lerp(size, abs(old["integral"]), 0.05), size)
+    room = library(age).ones_like(age)
     if gradient is not None:
-        new["gradient"] = old["gradient"].lerp(gradient.expand_as(age), age.reciprocal())
-        room = (2.25 - 1.25 * gradient / (new["gradient"] + 1e-30)).clamp(0, 1)
-    new["gain"] = old["gain"].clamp(max=1).where(is_on & (room < 0.5), old["gain"])
+        new["gradient"] = lerp(old["gradient"], gradient, 1 / age)
+        room = clip(2.25 - 1.25 * gradient / (new["gradient"] + 1e-30), 0, 1)
+    new["gain"] = where(is_on & (room < 0.5), at_most(old["gain"], 1), old["gain"])
     # Dominant or not, a term that achieves nothing must go on growing, if ever more slowly.
-    is_stuck = new["error"].abs() > 0.99 * new["spread"]
-    return 0.12 * size + 1e-20, room.maximum(is_stuck * (25 / age).clamp(max=0.5))
+    is_stuck = abs(new["error"]) > 0.99 * new["spread"]
+    return 0.12 * size + 1e-20, at_least(room, is_stuck * at_most(25 / age, 0.5))
 
 
-def _adapted(
-    gain: Tensor, error: Tensor, crossed: Tensor, streak: Tensor, is_swinging: Tensor
-) -> Tensor:
+def _adapted(gain: Array, error: Array, crossed: Array, streak: Array, is_swinging: Array) -> Array:
     """Only a swing takes the gain beneath the floor that keeps it following a drift."""
-    recovered = gain * (1 + _RECOVERY * error.abs() * (streak > _PATIENCE))
-    floor = (1.15 * gain).clamp(max=_LEAST_GAIN).where(~is_swinging, _LEAST_GAIN / 100)
-    moved = (_BACK_OFF * gain.clamp(max=1)).where(crossed, recovered.minimum(gain.clamp(min=1)))
-    return moved.maximum(floor)
+    recovered = gain * (1 + _RECOVERY * abs(error) * (streak > _PATIENCE))
+    floor = where(is_swinging, _LEAST_GAIN / 100, at_most(1.15 * gain, _LEAST_GAIN))
+    moved = where(crossed, _BACK_OFF * at_most(gain, 1), at_most(recovered, at_least(gain, 1)))
+    return at_least(moved, floor)

@@ -1,7 +1,5 @@
 """The groups of weights that each get one norm: units, tensors, or everything."""
 
-import functools
-import warnings
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
@@ -32,10 +30,11 @@ class Groups:
         self._plain = list(map(self._units.is_plain, weights))
         self._views = [w.spread(part) for w, part in zip(weights, self._parts, strict=True)]
         self._copied = [i for i, plain in enumerate(self._plain) if not plain]
-        self._small = sorted(set(range(len(weights))).difference(self._units.large))
+        large = self._units.large if per == "unit" and self.device.type == "cpu" else []
+        self._sparing = [i for i in large if self._plain[i]]
+        """Where it pays to look at the factors. On other devices that would make the host wait."""
+        self._whole = sorted(set(range(len(weights))).difference(self._sparing, self._copied))
         self._busy: set[int] = set()
-        self._bounds = torch.tensor(self._starts, device="cpu")
-        self._unit_numbers = torch.cat([torch.arange(size, device="cpu") for size in self.sizes])
 
     def __len__(self) -> int:
         return 1 if self.per == "global" else self._starts[-1]
@@ -51,7 +50,7 @@ class Groups:
         for i in self._units.large:
             self._units.measure_large(i, tensors[i], p)
         self._units.measure_small(tensors, p)
-        return self._merged(p)
+        return self._merged(p).clone()
 
     def for_each(self, per_weight: Sequence[float]) -> Tensor:
         """One number for each weight as one for each group; the global group gets their sum."""
@@ -80,59 +79,46 @@ class Groups:
         On a CPU the cost is that of memory traffic, so units whose factor is 1 are skipped, and a
         tensor that changed throughout last time is scaled while it is still in the cache.
         """
-        done = self._busy
+        done, self._busy = self._busy, set()
         for i in self._units.large:
             lengths = self._units.measure_large(i, self.tensors[i], 2)
             if i in done:
                 self._parts[i].copy_(factors_for(lengths))
                 self.tensors[i].mul_(self._views[i])
         self._units.measure_small(self.tensors, 2)
-        factors = self.spread(factors_for(self._merged(2)))
+        views = self.spread(factors_for(self._merged(2)))
+        if self._values.is_cpu and not self._scale_sparingly(done):
+            return
+        if self._whole:
+            torch._foreach_mul_(*([part[i] for i in self._whole] for part in (self.tensors, views)))
+        for i in self._copied:
+            self.tensors[i].mul_(views[i])
 
-        whole, self._busy = self._small + self._units.large, set()
-        if self.device.type == "cpu":  # elsewhere, looking at the factors would make the host wait
-            (changed,) = (self._values != 1).nonzero(as_tuple=True)
-            cuts = torch.searchsorted(changed, self._bounds).tolist()
-            units, needed = self._unit_numbers[changed], self._values[changed]
-            whole = [i for i in self._small if cuts[i] < cuts[i + 1]]
-            for i in self._units.large:
-                count, by_unit = cuts[i + 1] - cuts[i], self.per == "unit" and self._plain[i]
-                few = 3 * count < self.sizes[i]
-                if by_unit and not few:
-                    self._busy.add(i)
-                if count and i not in done:
-                    if by_unit and few and self.tensors[i].dtype == self.dtype:
-                        mine = slice(cuts[i], cuts[i + 1])
-                        self._scale_units(i, units[mine], needed[mine])
-                    else:
-                        whole.append(i)
-        plain = [i for i in whole if self._plain[i]]
-        if plain:
-            torch._foreach_mul_([self.tensors[i] for i in plain], [factors[i] for i in plain])
-        for i in set(self._copied).intersection(whole):
-            self.tensors[i].mul_(factors[i])
-
-    def _scale_units(self, i: int, units: Tensor, factors: Tensor) -> None:
-        tensor, axis = self.tensors[i], self.weights[i].axis
-        shape, strides = list(tensor.shape), [0] * tensor.ndim
-        shape[axis], strides[axis] = factors.shape[0], 1
-        _index_reduce()(tensor, axis, units, factors.as_strided(shape, strides), "prod")
+    def _scale_sparingly(self, done: set[int]) -> bool:
+        """Scale the large tensors but those that are `done`. Tells whether any factor is not 1."""
+        factors = self._values.numpy()  # numpy copies rows several times as fast as torch
+        differs = factors != 1
+        for i in self._sparing:
+            x, mine = self.tensors[i], slice(self._starts[i], self._starts[i + 1])
+            (changed,) = differs[mine].nonzero()
+            if 6 * len(changed) > self.sizes[i]:
+                self._busy.add(i)
+            if i in done or len(changed) == 0:
+                continue
+            if i in self._busy or precision.is_half(x) or x.stride(self.weights[i].axis) == 1:
+                x.mul_(self._views[i])
+            else:
+                units = x.detach().numpy().swapaxes(0, self.weights[i].axis)
+                units[changed] *= factors[mine][changed].reshape(-1, *[1] * (x.ndim - 1))
+                torch.autograd.graph.increment_version(x)
+        return bool(differs.any())
 
     def _merged(self, p: float) -> Tensor:
         if self.per == "unit":
-            return self._units.values.clone()
+            return self._units.values
         parts = self._units.parts if self.per == "tensor" else [self._units.values]
         wide = precision.widest(self.device)
         return torch.stack(torch._foreach_norm(parts, p, dtype=wide)).to(self.dtype)
-
-
-@functools.cache
-def _index_reduce() -> Callable[..., Tensor]:
-    """`Tensor.index_reduce_`, after the one warning that it is in beta."""
-    with warnings.catch_warnings(), torch.device("cpu"):
-        warnings.simplefilter("ignore")
-        torch.ones(1).index_reduce_(0, torch.zeros(1).long(), torch.ones(1), "prod")
-    return Tensor.index_reduce_
 
 
 def _signature(tensors: Sequence[Tensor]) -> list[tuple[object, ...]]:

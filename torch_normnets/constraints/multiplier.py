@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from torch_normnets import arguments
+from torch_normnets.constraints.arrays import as_array, as_tensor, at_least, lerp, library, where
 from torch_normnets.constraints.controller import AUTOMATIC_STATE, Evidence, automatic_step
 from torch_normnets.constraints.precision import widest
 
@@ -69,26 +71,29 @@ class Multiplier(nn.Module):
         if self.value.device != device:
             self.state = {name: x.to(device, widest(device)) for name, x in self.state.items()}
 
-    @torch.no_grad()
-    def update(self, violation: Tensor, evidence: Evidence, where: Tensor | bool = True) -> None:
-        """Take one step, `where` asked to. One that would not be finite is counted as skipped."""
+    @np.errstate(all="ignore")
+    def update(self, violation: Tensor, evidence: Evidence, asked: Tensor | bool = True) -> None:
+        """Step the multipliers that are `asked`. A step that is not finite counts as skipped."""
         self.move_to(violation.device)
-        state, error = self.state, violation.to(self.value.dtype)
+        old = {name: as_array(x) for name, x in self.state.items()}
+        error, asked = as_array(violation.detach().to(self.value.dtype)), as_array(asked)
         if self.lr == "auto":
-            new = automatic_step(state, error, evidence, self.signed)
+            known = Evidence(*map(as_array, vars(evidence).values()))
+            new = automatic_step(old, error, known, self.signed)
         else:
-            smoothed = error.lerp(state["error"], self.smoothing)
-            change = self.lr * error + self.proportional * (smoothed - state["error"])
-            new = {"value": state["value"] + change, "error": smoothed}
+            smoothed = lerp(error, old["error"], self.smoothing)
+            change = self.lr * error + self.proportional * (smoothed - old["error"])
+            new = {"value": old["value"] + change, "error": smoothed}
         if not self.signed:
-            new["value"] = new["value"].clamp(min=0)
+            new["value"] = at_least(new["value"], 0)
 
         # Never in place: the old value may be in a graph, or in memory shared with other ranks.
-        proposed = torch.stack(list(new.values()))
-        finite = (proposed.sum(0) + error).isfinite()
-        kept = proposed.where(finite & where, torch.stack([state[name] for name in new]))
-        skipped = state["skipped"] + (~finite & where)
-        self.state = {**state, **dict(zip(new, kept.unbind(), strict=True)), "skipped": skipped}
+        xp = library(error)
+        proposed, current = (xp.stack([state[name] for name in new]) for state in (new, old))
+        finite = xp.isfinite(proposed.sum(0) + error)
+        kept = as_tensor(where(finite & asked, proposed, current))
+        skipped = as_tensor(old["skipped"] + (~finite & asked))
+        self.state = self.state | dict(zip(new, kept.unbind(), strict=True)) | {"skipped": skipped}
 
     def shield_curvature(self, optimizer: Optimizer) -> None:
         """Keep L-BFGS from reading the automatic rule's next move as curvature, which stalls it."""

@@ -37,12 +37,12 @@ class UnitNorms:
         units = [weight.units for weight in weights]
         self.values = torch.empty(sum(units), dtype=dtype, device=weights[0].tensor.device)
         self.parts = self.values.split(units)
-        self._masks = [(weight.layer._buffers, weight.attribute + "_mask") for weight in weights]
+        self._buffers = [weight.layer._buffers for weight in weights]
 
         widths = defaultdict(list)
         for i, weight in enumerate(weights):
             if self.is_plain(weight) and 0 < weight.tensor.numel() <= SMALL:
-                widths[(weight.tensor.numel() // weight.units - 1).bit_length() // 2].append(i)
+                widths[(weight.tensor.numel() // weight.units - 1).bit_length()].append(i)
         positions = torch.arange(len(self.values), device=self.values.device).split(units)
         self._packs = [self._pack(members, positions) for members in widths.values()]
         self.large = sorted(set(range(len(weights))).difference(*widths.values()))
@@ -61,7 +61,7 @@ class UnitNorms:
         return here and weight.blocks == 1 and x.ndim > 0
 
     def measure_small(self, tensors: Sequence[Tensor], p: float) -> None:
-        if any(key in buffers for buffers, key in self._masks):
+        if any(self._buffers):  # few layers with weights have any, such as a pruning mask
             tensors = [weight.masked(x) for weight, x in zip(self.weights, tensors, strict=True)]
         for pack in self._packs:
             members = [tensors[i] for i in pack.members]

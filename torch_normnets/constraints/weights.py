@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from torch_normnets.constraints.precision import norms
@@ -78,6 +79,13 @@ class Weight:
         per_input = gathered(norms(x, p, tuple(range(2, x.ndim))))
         return norms(per_input.reshape(self.blocks, -1, x.shape[1]), p, (1,)).flatten()
 
+    def unit_dots(self, x: Tensor, y: Tensor) -> Tensor:
+        """The dot product of each unit of `x` with that of `y`, in at least single precision."""
+        products = x.to(torch.promote_types(x.dtype, torch.float32)) * y
+        if self.blocks == 1:
+            return gathered(products.sum(self.fan_in_dims)).flatten()
+        return self.as_rows(products).sum(1)
+
     def spread(self, per_unit: Tensor) -> Tensor:
         """One number for each unit, or one for all, shaped to broadcast against the weight."""
         shape = [1] * self.tensor.ndim
@@ -93,9 +101,9 @@ class Weight:
         """All of `x`, which has the weight's shape, with one unit in each row."""
         return self._units_first(gathered(x)).reshape(self.units, x.numel() // max(1, self.units))
 
-    def write_rows(self, x: Tensor, rows: Tensor) -> None:
-        """Undo `as_rows` into `x`. Pruned entries keep their values."""
-        shape, mask = self.tensor.shape, self.mask
+    def write_rows(self, rows: Tensor) -> None:
+        """Undo `as_rows` into the weight. Pruned entries keep their values."""
+        x, shape, mask = self.tensor, self.tensor.shape, self.mask
         if self.blocks > 1:
             rest = math.prod(shape[2:])
             rows = rows.reshape(self.blocks, shape[1], -1, rest).transpose(1, 2).reshape(shape)

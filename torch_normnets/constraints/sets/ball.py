@@ -33,10 +33,11 @@ class Ball(ConstraintSet):
         lengths = norms(self._checked(x), self.p, (x.ndim - 1,))
         if self.p == 2:
             return (x * self.factors(lengths, margin(x))).to(x.dtype)
-        on_boundary = Simplex(self.radius * (1 - margin(x))).project(x.abs()) * x.sign()
+        on_boundary = Simplex(self.radius * (1 - margin(x))).project(x.abs()).copysign(x)
         return torch.where(lengths > self.radius, on_boundary, x)
 
     def factors(self, lengths: Tensor, margin: float) -> Tensor:
         """For p = 2, what vectors of these lengths are multiplied by: exactly 1 inside."""
-        factors = self.radius * (1 - margin) / lengths.clamp(min=self.radius)
-        return factors.masked_fill_(lengths <= self.radius, 1)
+        # `radius / lengths` would multiply by a reciprocal, which can fall short of 1.
+        factors = torch.div(self.radius, lengths.clamp(min=self.radius))
+        return factors.where(factors == 1, factors * (1 - margin)) if margin else factors

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from torch_normnets import arguments
-from torch_normnets.constraints.precision import is_half, widest
+from torch_normnets.constraints.precision import widest
 from torch_normnets.constraints.sets.base import ConstraintSet
 
 
@@ -25,17 +25,17 @@ class Simplex(ConstraintSet):
 
     def project(self, x: Tensor) -> Tensor:
         # One θ serves every entry, so its rounding error would add up in the sum.
-        dtype = widest(x.device)
-        ordered = _descending(self._checked(x)).to(dtype)
-        top = ordered[..., :1]
-        counts = torch.arange(1, x.shape[-1] + 1, device=x.device, dtype=dtype)
-        threshold = (((ordered - top).cumsum(-1) - self.total) / counts).amax(-1, keepdim=True)
-        return (x.to(dtype) - top).sub_(threshold).relu_().to(x.dtype)
+        wide, narrow = widest(x.device), torch.promote_types(self._checked(x).dtype, torch.float32)
+        negated = _ascending(-x.to(narrow)).to(wide)
+        top = -negated[..., :1]
+        counts = torch.arange(1, x.shape[-1] + 1, device=x.device, dtype=wide)
+        depth = negated.add_(top).cumsum_(-1).add_(self.total).div_(counts).amin(-1, keepdim=True)
+        threshold = (top - depth).to(narrow)
+        remainder = (top - threshold - depth).to(narrow)
+        return (x - threshold).sub_(remainder).relu_().to(x.dtype)
 
 
-def _descending(x: Tensor) -> Tensor:
-    if (
-        x.is_cpu and not (x.requires_grad and torch.is_grad_enabled()) and not is_half(x)
-    ):  # numpy's sort is vectorised
-        return -torch.from_numpy(np.sort(-x.detach().numpy()))
-    return x.sort(descending=True).values
+def _ascending(x: Tensor) -> Tensor:
+    if x.is_cpu and not x.requires_grad:  # numpy's sort is vectorised
+        return torch.from_numpy(np.sort(x.numpy()))
+    return x.sort().values

@@ -45,4 +45,7 @@ class Orthogonal(ConstraintSet):
 
 
 def _svd(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if x.shape[-2] < x.shape[-1]:  # LAPACK takes twice as long for a wide matrix
+        left, values, right = _svd(x.mT)
+        return right.mT, values, left.mT
     return torch.linalg.svd(x.to(measuring_dtype(x)), full_matrices=False)

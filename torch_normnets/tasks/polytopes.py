@@ -16,6 +16,7 @@ MAX_POINTS = 512
 MAX_DIM = 8
 _SEARCHES = 16
 _CERTAIN = 0.5
+_PLAUSIBLE = 0.8
 _EXACT = 1e-12
 """A mean squared error that is only the rounding of float32 labels of size 1."""
 
@@ -35,6 +36,11 @@ class Polytopes:
         """An exact fit with half as many numbers as points does not happen by chance."""
         return self.compression <= _CERTAIN
 
+    @property
+    def plausible(self) -> bool:
+        """Whether they fit exactly, with clearly fewer numbers than points."""
+        return self.compression <= _PLAUSIBLE
+
     def tangents(self, x: Tensor) -> Tensor:
         """The gradient of the mean norm at each point. Its product with the point is the norm."""
         values, winners = (x @ self.facets.mT).max(-1)
@@ -43,17 +49,22 @@ class Polytopes:
     def norm(self, x: Tensor) -> Tensor:
         return (self.tangents(x) * x).sum(-1)
 
-    def best_facets(self, probes: Tensor, count: int, symmetric: bool) -> Tensor:
-        """`count` tangents whose maximum is near the mean norm: each closes the widest gap left."""
-        tangents = self.tangents(probes)
-        gaps = (tangents * probes).sum(-1)
-        truth, facets = gaps.clone(), tangents.new_zeros(count, probes.shape[1])
-        for facet in facets:
-            if gaps.max() < 1e-12:
-                break
-            values = probes @ facet.copy_(tangents[gaps.argmax()])
-            gaps = gaps.minimum(truth - (values.abs() if symmetric else values))
-        return facets
+
+def best_facets(probes: Tensor, tangents: Tensor, count: int, symmetric: bool) -> Tensor:
+    """`count` of a norm's tangents whose maximum is near it: each closes the widest gap left."""
+    truth = (tangents * probes).sum(-1)
+    gaps, facets = truth.clone(), tangents.new_zeros(count, probes.shape[1])
+    for facet in facets:
+        widest = gaps.argmax()
+        if gaps[widest] < 1e-12:
+            break
+        values = probes @ tangents[widest]
+        values = values.abs() if symmetric else values
+        # Where the guess is not convex, its tangent cuts through it elsewhere.
+        overshoot = (values / truth).where(truth > 0, 0).max().clamp(min=1)
+        facet.copy_(tangents[widest] / overshoot)
+        gaps = gaps.minimum(truth - values / overshoot).index_fill_(0, widest, 0)
+    return facets
 
 
 def fit_polytopes(x: Tensor, y: Tensor, symmetric: bool, generator: Generator) -> Polytopes:
@@ -66,9 +77,9 @@ def fit_polytopes(x: Tensor, y: Tensor, symmetric: bool, generator: Generator) -
     if plain and not 0.25 < plain.compression < math.inf:  # beyond doubt, or not exact
         return plain
     mirrored = _search(torch.cat([x, -x]), y.repeat(2), generator)
-    return (
-        mirrored if plain is None or mirrored.compression <= min(0.8, plain.compression) else plain
-    )
+    if plain is None or (mirrored.plausible and mirrored.compression <= plain.compression):
+        return mirrored
+    return plain
 
 
 def _search(x: Tensor, y: Tensor, generator: Generator) -> Polytopes:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from torch_normnets.norms import Norm, PolyhedralNorm
 from torch_normnets.tasks import polytopes
+from torch_normnets.tasks.spline import spline_tangents
 from torch_normnets.tasks.whitening import whitening
 
 _EXTRA_POINTS = 384
@@ -70,14 +71,20 @@ def plan(head: nn.Module, x: Tensor, target: Tensor, is_whole: bool, use_polytop
     if not (is_polyhedral or found.certain):
         return recipe
 
-    probes = torch.cat(
-        [points, _between(points, _PROBES if is_polyhedral else _EXTRA_POINTS, generator)]
-    )
+    extra = _PROBES if is_polyhedral else _EXTRA_POINTS
+    if not found.certain:  # then the fit is rough, and a few probes for each dimension suffice
+        extra = min(extra, _PROBES // polytopes.MAX_DIM * max(1, x.shape[1] - 1))
+    probes = torch.cat([points, _between(points, extra, generator)])
+    tangents = found.tangents(probes)
+    if not found.plausible:
+        # Few facets make sharp corners and a spline makes none, so their errors partly cancel.
+        known = torch.cat([points, -points]) if head.symmetric else points
+        tangents = (tangents + spline_tangents(known, found.norm(known), probes)) / 2
     if is_polyhedral:
-        facets = found.best_facets(probes, head.num_components, head.symmetric)
+        facets = polytopes.best_facets(probes, tangents, head.num_components, head.symmetric)
         recipe = replace(recipe, facets=facets @ recipe.basis)
     if is_small:
-        x, target = probes @ matrix.inverse(), label_scale * found.norm(probes)
+        x, target = probes @ matrix.inverse(), label_scale * (tangents * probes).sum(-1)
         recipe = replace(recipe, x=x, target=target, relabelled=True)
     return recipe
 

@@ -69,9 +69,7 @@ def all_at_once(model_class, *extra, ckpt_path=None, **options):
     data = batches() if model_class is Regression else None
     fitter = trainer(*callbacks, *extra, logger=Recorder(), log_every_n_steps=3, **options)
     fitter.fit(model, data, ckpt_path=ckpt_path)
-    state = dict(whole(model).state_dict())
-    del state["constraint.dual.gradient"]  # only its changes count, so sharding may rescale it
-    return state, budget.multiplier
+    return dict(whole(model).state_dict()), budget.multiplier
 
 
 def assert_same_on_both_ranks(value):
@@ -133,6 +131,13 @@ def check_tasks():
     assert_same_on_both_ranks(model.state_dict())
 
 
+def gloo_can_average_shards():
+    """In torch 2.7 it sums instead, so FSDP2 on CPUs goes wrong with no callback at all."""
+    mean = torch.empty(1)
+    distributed.reduce_scatter_tensor(mean, torch.ones(2), distributed.ReduceOp.AVG)
+    return mean.item() == 1
+
+
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 
 if __name__ == "__main__":
@@ -143,7 +148,8 @@ if __name__ == "__main__":
         assert_close(all_at_once(InOrder, strategy="ddp_spawn", devices=2), expected, **CLOSE)
     else:
         for name in sys.argv[1:]:
-            assert_close(check_callbacks(name), expected, **CLOSE)
+            if name != "fsdp2" or torch.__version__ >= "2.13" or gloo_can_average_shards():
+                assert_close(check_callbacks(name), expected, **CLOSE)
         check_metrics_and_data()
         check_tasks()
         distributed.destroy_process_group()

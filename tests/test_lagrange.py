@@ -115,6 +115,64 @@ def test_the_automatic_rule_finds_the_saddle_point(limit, x, multiplier, scale):
     assert constraint.multiplier.item() == pytest.approx(scale * multiplier, rel=5e-3)
 
 
+def descend(optimizer, constraint, loss, quantity, steps):
+    """The multiplier after each step of a plain loop."""
+    history = []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (loss() + constraint(quantity())).backward()
+        optimizer.step()
+        constraint.step()
+        history.append(constraint.multiplier.item())
+    return torch.tensor(history)
+
+
+def test_the_automatic_rule_takes_the_same_path_at_any_scale_of_the_loss():
+    def path(scale):
+        x = torch.zeros((), dtype=torch.float64, requires_grad=True)
+        optimizer, constraint = torch.optim.SGD([x], 0.05 / scale), LagrangeConstraint(max_value=1)
+        return descend(optimizer, constraint, lambda: scale * (x - 3) ** 2, lambda: x, 60) / scale
+
+    assert path(1).max() > 4
+    assert_close(path(2**-20), path(1))
+    assert_close(path(2**20), path(1))
+
+
+def test_a_term_that_dominates_in_other_weights_still_grows_until_it_acts():
+    # As in a collapsed VAE: `held` does not move until λ > 1, while the gradient of `free` is 30 λ.
+    held, free = weights = [torch.zeros((), requires_grad=True) for _ in range(2)]
+    optimizer, constraint = torch.optim.Adam(weights, 1e-2), LagrangeConstraint(min_value=1)
+
+    def loss():
+        return (held**2 + 1e-4).sqrt() + held**2 / 10
+
+    def quantity():
+        return held + 30 * torch.randn(()).sign() * (free - free.detach())
+
+    descend(optimizer, constraint, loss, quantity, 400)
+    assert held.item() > 0.9
+
+
+def test_a_slow_optimizer_does_not_wind_the_multiplier_up():
+    w = torch.tensor([2.0, 1.0], requires_grad=True)
+    start, optimizer = w.detach().clone(), torch.optim.Adam([w], 1e-5)
+    parts = (lambda: (w - start).square().sum(), lambda: w.square().sum())
+    history = descend(optimizer, LagrangeConstraint(max_value=1), *parts, 2000)
+    assert 1 < history[-1] < 4 * history[999]  # more would not make Adam any faster
+
+
+def test_the_rule_is_the_same_in_torch_as_in_numpy(monkeypatch):
+    def path():
+        torch.manual_seed(0)
+        x, constraint = torch.zeros(2, requires_grad=True), LagrangeConstraint(equals=1)
+        parts = (lambda: (x - 3).square().sum(), lambda: x.sum() + torch.randn(()) / 10)
+        return descend(torch.optim.SGD([x], 0.05), constraint, *parts, 100)
+
+    expected = path()
+    monkeypatch.setattr("torch_normnets.constraints.multiplier.as_array", lambda x: x)  # as a GPU
+    assert_close(path(), expected)
+
+
 def test_a_limit_that_cannot_be_met_keeps_the_multiplier_finite():
     constraint = LagrangeConstraint(max_value=1)
     assert 1e3 < after(constraint, *[2.0] * 1500)[-1] < 1e13

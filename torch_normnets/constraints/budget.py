@@ -11,7 +11,7 @@ from torch_normnets import arguments
 from torch_normnets.constraints.controller import Evidence
 from torch_normnets.constraints.groups import Groups
 from torch_normnets.constraints.hooks import took_effect
-from torch_normnets.constraints.multiplier import Multiplier, Rate
+from torch_normnets.constraints.multiplier import Multiplier, Rate, migrated
 from torch_normnets.constraints.penalty import Penalty
 from torch_normnets.constraints.selection import Per
 from torch_normnets.constraints.training import TrainedWeights
@@ -124,7 +124,8 @@ class Budget:
         return {"layout": dict(self.layout), "multiplier": dict(self.multiplier.state_dict())}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.multiplier.state = {name: x.clone() for name, x in state["multiplier"].items()}
+        saved = migrated(state["multiplier"])
+        self.multiplier.state = {name: x.clone() for name, x in saved.items()}
         self.layout, self._trained = dict(state["layout"]), None
 
     def _align(self, members: Sequence[Weight], groups: Groups) -> None:

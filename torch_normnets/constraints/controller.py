@@ -8,7 +8,8 @@ The right multiplier is proportional to the loss, so no fixed rate suits two pro
 - the gain falls whenever the violation changes sign, which ends swings and averages noise, and
   recovers while the violation persists;
 - λ stops growing once its term dominates the gradient. More would not speed up an adaptive
-  optimizer, and would inflate its second moments for thousands of steps.
+  optimizer, and would inflate its second moments for thousands of steps. A violation that does not
+  move gets a bounded allowance beyond that, as the term may dominate in only some of the weights.
 
 The constants come from a random search over twenty small problems at three loss scales.
 """
@@ -28,6 +29,8 @@ _RECOVERY = 0.04
 _PATIENCE = 20
 """Steps of one sign before the gain recovers. Momentum swings more quickly than that."""
 _MEMORY = 60
+_ALLOWANCE = 70
+"""About how many steps λ grows freely although it dominates, if the violation does not move."""
 _LARGEST = 1e10
 
 AUTOMATIC_STATE = {
@@ -40,6 +43,7 @@ AUTOMATIC_STATE = {
     "gradient": 0.0,  # the usual norm of the whole gradient
     "streak": 0.0,  # the steps since the violation changed sign
     "age": 0.0,  # the steps that `spread` and `gradient` average over
+    "effort": 0.0,  # the steps of `_ALLOWANCE` that this violation has used
 }
 
 
@@ -115,16 +119,19 @@ def _scale_from_balance(old: State, new: State, balance: Array) -> tuple[Array, 
 def _scale_from_itself(old: State, new: State, gradient: Array | None) -> tuple[Array, Array]:
     """The same without that knowledge: λ dominates when the whole gradient grows along with it."""
     is_on, age = old["integral"] != 0, new["age"]
-    size = where(old["size"] > 0, old["size"], 1e-3)
-    size = new["size"] = where(is_on, lerp(size, abs(old["integral"]), 0.05), size)
-    room = library(age).ones_like(age)
+    room, start = library(age).ones_like(age), 1e-3
     if gradient is not None:
-        new["gradient"] = lerp(old["gradient"], gradient, 1 / age)
-        room = clip(2.25 - 1.25 * gradient / (new["gradient"] + 1e-30), 0, 1)
+        usual = new["gradient"] = lerp(old["gradient"], gradient, 1 / age)
+        room = clip(2.25 - 1.25 * gradient / (usual + 1e-30), 0, 1)
+        start = where(usual > 0, 0.1 * usual, start)  # so that the loss's scale does not matter
+    size = where(old["size"] > 0, old["size"], start)
+    size = where(is_on, lerp(size, abs(old["integral"]), 0.05), size)
+    new["size"] = where(is_on, size, old["size"])
     new["gain"] = where(is_on & (room < 0.5), at_most(old["gain"], 1), old["gain"])
-    # Dominant or not, a term that achieves nothing must go on growing, if ever more slowly.
-    is_stuck = abs(new["error"]) > 0.99 * new["spread"]
-    return 0.12 * size + 1e-20, at_least(room, is_stuck * at_most(25 / age, 0.5))
+    is_stuck = (abs(new["error"]) > 0.99 * new["spread"]) & (room < 0.5)
+    effort = new["effort"] = (old["effort"] + is_stuck) * (is_on & (new["streak"] > 0))
+    allowed = is_stuck * 0.5 * (_ALLOWANCE / at_least(effort, _ALLOWANCE)) ** 2
+    return 0.12 * size + 1e-20, at_least(room, allowed)
 
 
 def _adapted(gain: Array, error: Array, crossed: Array, streak: Array, is_swinging: Array) -> Array:

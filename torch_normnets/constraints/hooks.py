@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torch_normnets.constraints.precision import widest
-from torch_normnets.constraints.sharding import on_this_rank
+from torch_normnets.constraints.sharding import on_this_rank, shard_count
 
 Closure = Callable[[], Any]
 
@@ -71,14 +71,16 @@ def has_gradients(optimizer: Optimizer) -> bool:
 
 @torch.no_grad()
 def squared_gradient(optimizer: Optimizer) -> Tensor | None:
-    """The squared norm of this rank's share of the gradient, or None if there is none."""
-    grads = [p.grad for group in optimizer.param_groups for p in group["params"]]
-    local = [g._values() if g.is_sparse else on_this_rank(g) for g in grads if g is not None]
-    if not local:
+    """A number whose mean over the ranks is the gradient's squared norm; None if there is none."""
+    groups = optimizer.param_groups
+    grads = [p.grad for group in groups for p in group["params"] if p.grad is not None]
+    if not grads:
         return None
-    device = local[0].device
-    norms = torch.stack([norm.to(device) for norm in torch._foreach_norm(local)])
-    return norms.to(widest(device)).square().sum()
+    local = [g._values() if g.is_sparse else on_this_rank(g) for g in grads]
+    device, norms = local[0].device, torch._foreach_norm(local)
+    counts = map(shard_count, grads)
+    scaled = [x if count == 1 else x * count**0.5 for x, count in zip(norms, counts, strict=True)]
+    return torch.stack([x.to(device) for x in scaled]).to(widest(device)).square().sum()
 
 
 def refuse_flat_shards(owner: str, *parts: object) -> None:

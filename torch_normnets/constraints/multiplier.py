@@ -123,11 +123,19 @@ class Multiplier(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        found = migrated({name: state_dict.get(prefix + name) for name in self.state})
         for name, current in self.state.items():
-            saved = state_dict.get(prefix + name)
+            saved = found[name]
             if saved is None:
                 missing_keys.append(prefix + name)
             elif saved.shape != current.shape:
                 error_msgs.append(f"{prefix}{name} has shape {saved.shape}, not {current.shape}.")
             else:
                 self.state[name] = saved.to(current, copy=True)
+
+
+def migrated(state: dict[str, Any]) -> dict[str, Any]:
+    """A multiplier's saved state, with the entries that older checkpoints lack."""
+    if state.get("effort") is None and state["value"] is not None:
+        return state | {"effort": torch.zeros_like(state["value"])}
+    return state

@@ -1,5 +1,6 @@
 """Plain tensors to and from the `DTensor`s that FSDP2 and tensor parallelism make of parameters."""
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +17,12 @@ def gathered(x: Any) -> Tensor:
 
 def on_this_rank(x: Any) -> Tensor:
     return x.to_local() if is_sharded(x) else x
+
+
+def shard_count(x: Any) -> int:
+    """How many different parts of `x` the ranks hold."""
+    placements = enumerate(x.placements if is_sharded(x) else ())
+    return math.prod(x.device_mesh.size(axis) for axis, kind in placements if kind.is_shard())
 
 
 def shared_like(x: Tensor, parameter: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """Does NormBudget need tuning? Its defaults over a grid, beside the best fixed rate."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import product
 
 import torch
@@ -13,9 +14,11 @@ SHARES = (0.3, 0.5, 0.8)
 RATES = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 
 
-def train(steps: int, name: str, optimizer: str, scale: float, *budget: NormBudget) -> Classifier:
+def trained(
+    device: str, steps: int, name: str, optimizer: str, scale: float, *budget: NormBudget
+) -> Classifier:
     model = Classifier(name, optimizer, scale)
-    silent_trainer(*budget).fit(model, batches(steps))
+    silent_trainer(*budget, accelerator=device).fit(model, batches(steps))
     return model
 
 
@@ -31,27 +34,21 @@ def main(argv: Sequence[str] | None = None) -> None:
         steps, names, scales = 5, names[:1], (1,)
     table(
         f"NormBudget after {steps:,} steps on digits. Budgets are shares of the free run's norm.",
-        *(
-            "model",
-            "budget",
-            "worst miss over loss scales",
-            "loss",
-            "best fixed rate",
-            "its miss",
-            "its loss",
-        ),
+        *("model", "budget", "worst miss over loss scales", "loss"),
+        *("best fixed rate", "its miss", "its loss"),
     )
+    train = partial(trained, args.device, steps)
     misses, loss_ratios, unchanged = [], [], []
     for name, optimizer in product(names, ("SGD", "Adam")):
-        free = train(steps, name, optimizer, 1)
-        idle = train(steps, name, optimizer, 1, NormBudget(1.01 * norm(free)))
+        free = train(name, optimizer, 1)
+        idle = train(name, optimizer, 1, NormBudget(1.01 * norm(free)))
         unchanged.append(all(map(torch.equal, free.parameters(), idle.parameters())))
         for share in SHARES:
             limit = share * norm(free)
-            ours = [train(steps, name, optimizer, scale, NormBudget(limit)) for scale in scales]
+            ours = [train(name, optimizer, scale, NormBudget(limit)) for scale in scales]
             misses += [abs(norm(model) / limit - 1) for model in ours]
             # Rates are swept at scale 1 only: the best for another scale is a multiple of this one.
-            swept = {lr: train(steps, name, optimizer, 1, NormBudget(limit, lr=lr)) for lr in RATES}
+            swept = {lr: train(name, optimizer, 1, NormBudget(limit, lr=lr)) for lr in RATES}
             kept = {lr: model.loss() for lr, model in swept.items() if norm(model) <= 1.01 * limit}
             best = ["none keeps the budget", "", ""]
             if kept:

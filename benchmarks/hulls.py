@@ -31,10 +31,11 @@ class AsNorm(nn.Module):
 
 
 def fit_peer(
-    make: Callable[[int], nn.Module], lr: float, steps: int, data: HullDataModule
+    make: Callable[[int], nn.Module], lr: float, steps: int, device: str, data: HullDataModule
 ) -> nn.Module:
     """Adam with a cosine schedule, then L-BFGS if that lowers the training error."""
-    head, (x, target) = AsNorm(make(data.dim)).double(), data.train
+    head = AsNorm(make(data.dim)).to(device, torch.float64)
+    x, target = (part.to(device) for part in data.train)
     adam = torch.optim.Adam(head.parameters(), lr, betas=(0.9, 0.99), foreach=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, steps)
 
@@ -53,7 +54,7 @@ def fit_peer(
     return head if closure() < loss else unpolished
 
 
-def peer_fits(torchqmet: ModuleType, shape: str, steps: int) -> dict[str, Fit]:
+def peer_fits(torchqmet: ModuleType, shape: str, steps: int, device: str) -> dict[str, Fit]:
     fits = {}
     kinds = {"Deep": (torchqmet.DeepNorm, 64), "Wide": (torchqmet.WideNorm, 32, 4)}
     symmetries = (False, True) if shape == "symmetric" else (False,)
@@ -66,12 +67,16 @@ def peer_fits(torchqmet: ModuleType, shape: str, steps: int) -> dict[str, Fit]:
         ) -> nn.Module:
             return kind(dim, *sizes, symmetric=symmetric, transforms=())
 
-        fits[f"{name}{' symmetric' * symmetric}, {lr:g}"] = partial(fit_peer, make, lr, steps)
+        fits[f"{name}{' symmetric' * symmetric}, {lr:g}"] = partial(
+            fit_peer, make, lr, steps, device
+        )
     return fits
 
 
-def fit_ours(make: Callable[..., nn.Module], steps: int | None, data: HullDataModule) -> nn.Module:
-    return fit_norm(make(data.dim, dtype=torch.float64), *data.train, steps=steps)
+def fit_ours(
+    make: Callable[..., nn.Module], steps: int | None, device: str, data: HullDataModule
+) -> nn.Module:
+    return fit_norm(make(data.dim, device=device, dtype=torch.float64), *data.train, steps=steps)
 
 
 def score(fit: Fit, hulls: Sequence[HullDataModule]) -> tuple[float, float, float]:
@@ -112,9 +117,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     flat = [
         (shape, size, 2, 0.0, 20) for size in (128, 16) for shape in ("symmetric", "asymmetric")
     ]
-    other = [("asymmetric", 128, dim, 0.0, 5) for dim in (3, 5, 8)] + [
-        ("asymmetric", 128, 2, 0.02, 5)
-    ]
+    other = [("asymmetric", 128, dim, 0.0, 5) for dim in (3, 5, 8)]
+    other.append(("asymmetric", 128, 2, 0.02, 5))
     ours = {
         "Polyhedral": PolyhedralNorm,
         "Deep": DeepNorm,
@@ -135,13 +139,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         seeds = range(20, 20 + count)
         hulls = [make(seed) for seed in seeds]
         heads = list(ours.values())[: 1 if case in flat else None]
-        results = [score(partial(fit_ours, head, steps), hulls) for head in heads]
-        cells = [f"{error:.1e} ({mean:.0e})" for error, _, mean in results] + [""] * (
-            len(ours) - len(heads)
-        )
+        results = [score(partial(fit_ours, head, steps, args.device), hulls) for head in heads]
+        cells = [f"{error:.1e} ({mean:.0e})" for error, _, mean in results]
+        cells += [""] * (len(ours) - len(heads))
         theirs = ["", "", f"{results[0][1]:.2f} s"]
         if torchqmet:
-            fits, tuning = peer_fits(torchqmet, shape, peer_steps), TUNING_SEEDS[: 1 + count // 10]
+            fits = peer_fits(torchqmet, shape, peer_steps, args.device)
+            tuning = TUNING_SEEDS[: 1 + count // 10]
             name, error, seconds, mean = best_of_peer(fits, make, seeds, tuning)
             theirs = [f"{error:.1e} ({mean:.0e})", name, f"{theirs[2]}, {seconds:.2f} s"]
         least = f"{statistics.median(map(floor, hulls)):.1e}"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
+from lightning.pytorch import Callback
 
 import torch_normnets as tn
 from benchmarks.digits import Classifier, batches, silent_trainer
@@ -33,22 +34,22 @@ class Constrained(Classifier):
         return loss + self.limit(loss)
 
 
-def in_trainer(steps: int, *chosen: callbacks.MaxNorm) -> Work:
+def in_trainer(steps: int, device: str, *chosen: Callback) -> Work:
     dual = any(isinstance(callback, callbacks.DualAscent) for callback in chosen)
     model = Constrained() if dual else Classifier("MLP", "Adam")
-    return lambda: silent_trainer(*chosen).fit(model, batches(steps))
+    return lambda: silent_trainer(*chosen, accelerator=device).fit(model, batches(steps))
 
 
-def in_plain_loop(steps: int, feature: str) -> Work:
+def in_plain_loop(steps: int, device: str, feature: str) -> Work:
     model = Constrained() if feature == "LagrangeConstraint" else Classifier("MLP", "Adam")
-    optimizer = model.configure_optimizers()
+    optimizer = model.to(device).configure_optimizers()
     if feature == "constrain":
         tn.constrain(model, optimizer, Ball(0.5))
 
     def run() -> None:
         for batch in batches(steps):
             optimizer.zero_grad()
-            model.training_step(batch, 0).backward()
+            model.training_step([part.to(device) for part in batch], 0).backward()
             optimizer.step()
             if feature == "LagrangeConstraint":
                 model.limit.step()
@@ -56,25 +57,26 @@ def in_plain_loop(steps: int, feature: str) -> Work:
     return run
 
 
-def steps_of_a_tiny_model(steps: int) -> None:
+def steps_of_a_tiny_model(steps: int, device: str) -> None:
+    fit, loop = partial(in_trainer, steps, device), partial(in_plain_loop, steps, device)
     work = {
-        "Trainer alone": in_trainer(steps),
-        "+ MaxNorm": in_trainer(steps, callbacks.MaxNorm(0.5)),
-        "+ Projection, tangent": in_trainer(steps, callbacks.Projection(Sphere(1), tangent=True)),
-        "+ NormPenalty": in_trainer(steps, callbacks.NormPenalty(1e-3)),
-        "+ NormBudget": in_trainer(steps, callbacks.NormBudget(4.0)),
-        "+ DualAscent": in_trainer(steps, callbacks.DualAscent()),
-        "plain loop alone": in_plain_loop(steps, ""),
-        "+ constrain": in_plain_loop(steps, "constrain"),
-        "+ LagrangeConstraint": in_plain_loop(steps, "LagrangeConstraint"),
+        "Trainer alone": fit(),
+        "+ MaxNorm": fit(callbacks.MaxNorm(0.5)),
+        "+ Projection, tangent": fit(callbacks.Projection(Sphere(1), tangent=True)),
+        "+ NormPenalty": fit(callbacks.NormPenalty(1e-3)),
+        "+ NormBudget": fit(callbacks.NormBudget(4.0)),
+        "+ DualAscent": fit(callbacks.DualAscent()),
+        "plain loop alone": loop(""),
+        "+ constrain": loop("constrain"),
+        "+ LagrangeConstraint": loop("LagrangeConstraint"),
     }
     table("One step of a 64-64-10 network, where fixed costs are all that shows", "loop", "time")
     for name, seconds in zip(work, race(*work.values(), seconds=0.02 * steps), strict=True):
         row(name, ms(seconds / steps))
 
 
-def metric(kind: type, arguments: int, size: int) -> Work:
-    return partial(kind().update, *torch.rand(arguments, size))
+def metric(kind: type, arguments: int, device: str, size: int) -> Work:
+    return partial(kind().to(device).update, *torch.rand(arguments, size, device=device))
 
 
 def figure(panels: int) -> Work:
@@ -88,25 +90,30 @@ def graph(nodes: int) -> Work:
     return lambda: GraphDataModule(adjacency).setup()
 
 
-FEATURES: dict[str, tuple[int, Callable[[int], Work]]] = {
-    "RelativeError, pairs": (100_000, partial(metric, diagnostics.RelativeError, 2)),
-    "Distortion, pairs": (100_000, partial(metric, diagnostics.Distortion, 2)),
-    "TriangleViolations, triples": (100_000, partial(metric, diagnostics.TriangleViolations, 3)),
-    "check_axioms of an IQE, features": (64, lambda n: partial(tn.check_axioms, tn.IQE(n))),
-    "HullDataModule in 5D, points": (
-        5000,
-        lambda n: partial(HullDataModule, dim=5, train_size=1, test_size=n),
-    ),
-    "GraphDataModule.setup, nodes": (10_000, graph),
-    "contour_figure, panels": (6, figure),
-}
+def hull(points: int) -> Work:
+    return partial(HullDataModule, dim=5, train_size=1, test_size=points)
+
+
+def features(device: str) -> dict[str, tuple[int, Callable[[int], Work]]]:
+    """Each with its usual size. All but the metrics run on the CPU whatever the device."""
+    relative, distortion = diagnostics.RelativeError, diagnostics.Distortion
+    triangles = diagnostics.TriangleViolations
+    return {
+        "RelativeError, pairs": (100_000, partial(metric, relative, 2, device)),
+        "Distortion, pairs": (100_000, partial(metric, distortion, 2, device)),
+        "TriangleViolations, triples": (100_000, partial(metric, triangles, 3, device)),
+        "check_axioms of an IQE, features": (64, lambda n: partial(tn.check_axioms, tn.IQE(n))),
+        "HullDataModule in 5D, points": (5000, hull),
+        "GraphDataModule.setup, nodes": (10_000, graph),
+        "contour_figure, panels": (6, figure),
+    }
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parser(__doc__).parse_args(argv)
-    steps_of_a_tiny_model(2 if args.quick else 300)
+    steps_of_a_tiny_model(2 if args.quick else 300, args.device)
     table("Other features", "feature, unit of size", "size", "time", "at ten times the size")
-    for name, (usual, make) in FEATURES.items():
+    for name, (usual, make) in features(args.device).items():
         size = max(1, usual // 500) if args.quick else usual
         times = []
         for work in (make(size), make(size if args.quick else 10 * size)):

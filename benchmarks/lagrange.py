@@ -26,6 +26,13 @@ class Problem(nn.Module):
     def optimizer(self, scale: float) -> torch.optim.Optimizer:
         raise NotImplementedError
 
+    def placed(self, device: str) -> "Problem":
+        """`to(device)`, for the limit and the data too."""
+        for name, value in {"limit": self.limit, **vars(self)}.items():
+            if isinstance(value, Tensor):
+                setattr(self, name, value.to(device))
+        return self.to(device)
+
 
 class VAE(Problem):
     """A limit of 3 nats on the KL term of a VAE of 256 digits."""
@@ -34,15 +41,15 @@ class VAE(Problem):
 
     def __init__(self) -> None:
         super().__init__()
+        self.x = IMAGES[:256]
         self.encoder = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 12))
         self.decoder = nn.Sequential(nn.Linear(6, 32), nn.ReLU(), nn.Linear(32, 64))
 
     def forward(self) -> tuple[Tensor, Tensor, Tensor]:
-        x = IMAGES[:256]
-        mean, log_variance = self.encoder(x).chunk(2, -1)
+        mean, log_variance = self.encoder(self.x).chunk(2, -1)
         logits = self.decoder(mean + (log_variance / 2).exp() * torch.randn_like(mean))
         kl = (mean**2 + log_variance.exp() - 1 - log_variance).sum(-1).mean() / 2
-        return 64 * nn.functional.binary_cross_entropy_with_logits(logits, x), kl, kl.detach()
+        return 64 * nn.functional.binary_cross_entropy_with_logits(logits, self.x), kl, kl.detach()
 
     def optimizer(self, scale: float) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), 3e-3, fused=True)
@@ -110,9 +117,9 @@ def ours(problem: Problem, scale: float) -> Callable[[], Tensor]:
 
 def with_cooper(cooper: ModuleType, rate: float) -> Stepper:
     class Constrained(cooper.ConstrainedMinimizationProblem):
-        def __init__(self, size: int) -> None:
+        def __init__(self, limit: Tensor) -> None:
             super().__init__()
-            multiplier = cooper.multipliers.DenseMultiplier(size)
+            multiplier = cooper.multipliers.DenseMultiplier(limit.numel(), device=limit.device)
             self.limit = cooper.Constraint(cooper.ConstraintType.INEQUALITY, multiplier=multiplier)
 
         def compute_cmp_state(self, problem: Problem, scale: float) -> object:
@@ -122,7 +129,7 @@ def with_cooper(cooper: ModuleType, rate: float) -> Stepper:
             return cooper.CMPState(loss=scale * loss, observed_constraints={self.limit: state})
 
     def make(problem: Problem, scale: float) -> Callable[[], Tensor]:
-        cmp = Constrained(problem.limit.numel())
+        cmp = Constrained(problem.limit)
         dual = torch.optim.SGD(cmp.dual_parameters(), rate, maximize=True)
         optimizer = cooper.optim.AlternatingDualPrimalOptimizer(cmp, problem.optimizer(scale), dual)
 
@@ -135,10 +142,12 @@ def with_cooper(cooper: ModuleType, rate: float) -> Stepper:
     return make
 
 
-def settle(kind: type[Problem], stepper: Stepper, scale: float, steps: int) -> tuple[float, float]:
+def settle(
+    kind: type[Problem], stepper: Stepper, scale: float, steps: int, device: str
+) -> tuple[float, float]:
     """The step from which the moving mean stays within 2% of the limit, and the final miss."""
     torch.manual_seed(SEED)
-    problem = kind()
+    problem = kind().placed(device)
     step = stepper(problem, scale)
     values = (
         torch.stack([step().flatten() for _ in range(steps)]).unfold(0, kind.window, 1).mean(-1)
@@ -161,7 +170,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for kind in (VAE, Fairness, QuadraticProgramme):
         steps = kind.window + 2 if args.quick else 1500
         results = {
-            (scale, rate): settle(kind, with_cooper(cooper, rate), scale, steps)[0]
+            (scale, rate): settle(kind, with_cooper(cooper, rate), scale, steps, args.device)[0]
             for scale in SCALES
             for rate in {*RATES, *(float(f"{scale * rate:g}") for rate in RATES)}
             if cooper and (rate == 1 or not args.quick)
@@ -172,7 +181,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         shared = min(RATES, key=cost)
         for scale in SCALES:
-            first, miss = settle(kind, ours, scale, steps)
+            first, miss = settle(kind, ours, scale, steps, args.device)
             swept = [taken for (at, _), taken in results.items() if at == scale]
             theirs = [results.get((scale, shared), ""), min(swept, default="")]
             row(kind.__name__, f"{scale:g}", f"{miss:.2%}", first, *theirs)

@@ -10,7 +10,8 @@ OPTIONS = {"distances": ["--parts", "forward", "backward", "paired", "mahalanobi
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_each_prints_a_table(name, capsys):
-    importlib.import_module(f"benchmarks.{name}").main(["--quick", *OPTIONS.get(name, [])])
+def test_each_prints_a_table(name, device, capsys):
+    options = ["--quick", "--device", device, *OPTIONS.get(name, [])]
+    importlib.import_module(f"benchmarks.{name}").main(options)
     lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
     assert any(character.isdigit() for character in "".join(lines[2:]))

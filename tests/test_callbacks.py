@@ -2,6 +2,7 @@
 
 import math
 import sys
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import pytest
@@ -15,6 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import torch_normnets as tn
+from tests.conftest import needs_gpu
 from tests.test_docs import ROOT, blocks
 from tests.training import QUIET, Recorder, Regression, batches, repeated, trainer
 from torch_normnets import callbacks
@@ -34,7 +36,8 @@ ADAM = partial(torch.optim.Adam, lr=0.01)
 def test_two_limits_hold_after_every_step():  # C3, C15
     class Checked(Regression):
         def on_train_batch_end(self, *_):
-            self.seen.append([layer.weight.norm(dim=1).max() for layer in (self.first, self.last)])
+            layers = self.first, self.last
+            self.seen.append([layer.weight.norm(dim=1).max().item() for layer in layers])
 
     model, logger = Checked(), Recorder()
     model.seen = []
@@ -161,9 +164,21 @@ def test_multipliers_of_units_survive_unfreezing():
     assert_close(budget.multiplier, torch.cat([torch.zeros(6), model.before]) + 0.01 * violations)
 
 
-def test_no_step_asks_the_device_for_a_value():
-    # Tensors on the meta device hold no values, so anything that would wait for a GPU raises.
-    model = Regression(tn.LagrangeConstraint(max_value=1.0)).to("meta")
+@contextmanager
+def no_waiting(device):
+    """Meta tensors hold no values, so for them whatever would wait for a GPU raises anyway."""
+    if device == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        if device == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_gpu)])
+def test_no_step_asks_the_device_for_a_value(device):
+    model = Regression(tn.LagrangeConstraint(max_value=1.0)).to(device)
     optimizer = model.configure_optimizers()
     fitter = trainer()
     fitter.strategy.optimizers = [optimizer]
@@ -178,11 +193,12 @@ def test_no_step_asks_the_device_for_a_value():
     ]
     for callback in active:
         callback.on_fit_start(fitter, model)
-    for batch in batches(2):
-        model.training_step([x.to("meta") for x in batch], 0).backward()
-        optimizer.step()
-    assert active[-2].multiplier.is_meta
-    assert model.constraint.violation.is_meta
+    for number, batch in enumerate([x.to(device) for x in batch] for batch in batches(3)):
+        with no_waiting(device) if number else nullcontext():  # the first step moves state there
+            model.training_step(batch, 0).backward()
+            optimizer.step()
+    assert active[-2].multiplier.device.type == device
+    assert model.constraint.violation.device.type == device
 
 
 def test_the_monitor_writes_norms_and_histograms(tmp_path):

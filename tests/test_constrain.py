@@ -138,14 +138,17 @@ def test_large_tensors_with_few_or_all_units_too_long(share, dim, dtype):  # C8
 
 
 def test_steps_with_many_few_and_no_long_units_in_any_order():
-    model = nn.Sequential(nn.Linear(200, 200), nn.Linear(5, 9), nn.Linear(70, 3), Conv1D(150, 150))
+    images = nn.Conv2d(40, 60, 3).to(memory_format=torch.channels_last)
+    by_row = [nn.Linear(200, 200), nn.Linear(5, 9), nn.Linear(70, 3), images]
+    model = nn.Sequential(*by_row, Conv1D(150, 150), nn.ConvTranspose1d(90, 70, 3))
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
     constrain(model, optimizer, Ball(1.0))
-    units = [layer.weight.data for layer in model[:3]] + [model[3].weight.data.T]
+    units = [layer.weight.data for layer in by_row]
+    units += [layer.weight.data.transpose(0, 1) for layer in model[4:]]
     for share in (1, 1, 0.1, 0.1, 0, 1, 0):
         for rows in units:
             lengths = torch.where(torch.rand(len(rows), 1) < share, 3, 0.5)
-            rows.copy_(nn.functional.normalize(rows) * lengths)
+            rows.copy_((nn.functional.normalize(rows.flatten(1)) * lengths).view(rows.shape))
         expected = [rows.renorm(2, 0, 1.0) for rows in units]
         optimizer.step()
         assert_close(units, expected)

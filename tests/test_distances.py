@@ -10,7 +10,8 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import torch_normnets as tn
-from benchmarks.timing import peak_megabytes
+from benchmarks import torchqmet_twins as twins
+from tests.conftest import needs_gpu
 from tests.heads import DISTANCES, FEATURES, REPRESENTATIVES
 from torch_normnets.distances import nearest
 
@@ -37,18 +38,18 @@ def test_the_two_directions_differ():  # H5
     assert head.topk(query, gallery, k=1, direction="to").indices.item() == 0
 
 
-def large_job(kind):
-    head = tn.NormDistance(tn.WideNorm(8, components=8, component_size=16))
-    x = torch.randn(1500, 8, requires_grad=True)
-    if kind == "topk":
-        return lambda: tn.IQE(2).topk(x[:, :2], torch.randn(100_000, 2))
-    return lambda: head.pairwise(x).sum().backward()
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="reads the peak memory through `resource`")
-@pytest.mark.parametrize("kind", ["topk", "backward"])
-def test_memory_stays_far_below_the_naive_need(kind):  # H6
-    assert peak_megabytes(large_job, kind) < 200  # naively 600 MB, and 1,150 MB for each temporary
+@needs_gpu
+@pytest.mark.parametrize("name", twins.HEADS)
+def test_blocks_on_a_gpu_are_few_and_fit_a_small_card(name):
+    head = twins.ours(name, 128).cuda()
+    x, blocks = torch.randn(2048, 128, device="cuda", requires_grad=True), []
+    head._grid = lambda *sides: blocks.append(None) or type(head)._grid(head, *sides)
+    torch.cuda.reset_peak_memory_stats()
+    table = head.pairwise(x)
+    assert len(blocks) <= 128  # each costs some dozens of launches
+    table.sum().backward()
+    assert torch.cuda.max_memory_allocated() < 3 * 2**30  # naively up to 16 GiB for one temporary
+    assert_close(table[:9], head(x[:9, None], x), rtol=1e-4, atol=1e-4)
 
 
 def test_every_piece_of_a_fresh_concave_distance_gets_a_gradient():  # H8

@@ -58,18 +58,15 @@ def test_the_user_hears_how_many_nodes_are_stranded():
         GraphDataModule(adjacency)
 
 
-def test_a_fitted_model_knows_what_is_unreachable_and_can_be_rebuilt(tmp_path):
-    adjacency, truth = awkward_graph()
-    model, nodes = (
-        fit_graph(GraphDataModule(adjacency, batch_size=256), 16, steps=100),
-        torch.arange(60),
-    )
-    table = model(nodes[:, None], nodes)
+def test_a_fitted_model_knows_what_is_unreachable_and_can_be_rebuilt(tmp_path, device):
+    (adjacency, truth), nodes = awkward_graph(), torch.arange(60)
+    model = fit_graph(GraphDataModule(adjacency, batch_size=256), 16, steps=100, device=device)
+    table = model(nodes[:, None], nodes).cpu()
     assert torch.equal(table.isinf(), truth.isinf())
     assert (table - truth)[truth.isfinite()].abs().mean() < 0.1 * truth[truth.isfinite()].mean()
     torch.save(model.state_dict(), tmp_path / "model.pt")
     rebuilt = GraphDistance.from_state_dict(torch.load(tmp_path / "model.pt", weights_only=True))
-    assert torch.equal(rebuilt(nodes[:, None], nodes), table)
+    assert torch.equal(rebuilt.to(device)(nodes[:, None], nodes).cpu(), table)
     with pytest.raises(IndexError, match="0 to 59"):
         model(-1, 0)
 

@@ -28,10 +28,12 @@ every_distance = pytest.mark.parametrize("name", DISTANCES)
 representatives = pytest.mark.parametrize("name", REPRESENTATIVES)
 
 
-@pytest.fixture(params=["whole", "blocked"])
+@pytest.fixture(params=["whole", "blocked", "in parts"])
 def _blocks(request, monkeypatch):
     """Sends small tables down the paths that large ones take."""
-    if request.param == "blocked":
+    if request.param == "in parts":
+        monkeypatch.setattr(all_pairs, "EMBEDDED_NUMBERS", 110)
+    if request.param != "whole":
         monkeypatch.setattr(all_pairs, "BLOCK_NUMBERS", 40)
         monkeypatch.setattr(all_pairs, "ACCELERATOR_BLOCK_NUMBERS", 40)
         monkeypatch.setattr(all_pairs, "TILE_PAIRS", 12)

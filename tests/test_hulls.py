@@ -14,6 +14,7 @@ from torch_normnets.callbacks import AxiomMonitor, ContourLogger
 from torch_normnets.datamodules import HullDataModule
 from torch_normnets.diagnostics import ContourRow, contour_figure
 from torch_normnets.tasks import NormRegression, fit_norm
+from torch_normnets.tasks.spline import spline_tangents
 
 DOUBLE = {"dtype": torch.float64}
 
@@ -78,9 +79,30 @@ def relative_mse(head, x, target):
 
 
 @pytest.mark.parametrize(("shape", "size"), [("square", 128), ("diamond", 128), ("square", 16)])
-def test_polytopes_are_recovered_exactly(shape, size):
+def test_polytopes_are_recovered_exactly(shape, size, device):
     data = HullDataModule(shape, train_size=size, **DOUBLE)
-    assert relative_mse(fit_norm(tn.PolyhedralNorm(2, **DOUBLE), *data.train), *data.test) < 1e-15
+    head = fit_norm(tn.PolyhedralNorm(2, device=device, **DOUBLE), *data.train)
+    assert head.weight.device.type == device
+    assert relative_mse(head.cpu(), *data.test) < 1e-15
+
+
+def test_the_spline_has_the_tangents_of_an_ellipse():
+    matrix = torch.tensor([[1.0, 0.3], [0.0, 0.8]], **DOUBLE)
+    points, queries = torch.randn(2, 200, 2, **DOUBLE)
+    points[0] = 0
+    expected = torch.nn.functional.normalize(queries @ matrix.T) @ matrix
+    tangents = spline_tangents(points, (points @ matrix.T).norm(dim=1), queries)
+    assert_close(tangents, expected, rtol=0, atol=1e-2)
+
+
+def test_few_points_of_a_circle_give_a_rounder_ball_than_their_tangents():
+    def circle(count):
+        angles = torch.arange(count, **DOUBLE) * 2 * torch.pi / count
+        return torch.stack([angles.cos(), angles.sin()], -1), torch.ones(count, **DOUBLE)
+
+    (x, ones), test = circle(7), circle(1000)
+    head = fit_norm(tn.PolyhedralNorm(2, **DOUBLE), x, ones)
+    assert relative_mse(head, *test) < relative_mse(lambda u: (u @ x.T).amax(-1), *test)
 
 
 @pytest.mark.parametrize(
@@ -100,10 +122,8 @@ def test_units_do_not_matter_and_the_axioms_survive(make, units, label):
 
 
 def test_an_ellipsoid_is_recovered_from_many_points_in_many_dimensions():
-    matrix, x = (
-        torch.randn(24, 24) * torch.logspace(-2, 2, 24),
-        torch.randn(6000, 24) / torch.logspace(-2, 2, 24),
-    )
+    scales = torch.logspace(-2, 2, 24)
+    matrix, x = torch.randn(24, 24) * scales, torch.randn(6000, 24) / scales
     target = (x @ matrix.T).norm(dim=1)
     head = fit_norm(tn.MahalanobisNorm(24), x[:5000], target[:5000], steps=500)
     assert relative_mse(head, x[5000:], target[5000:]) < 1e-4

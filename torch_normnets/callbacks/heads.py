@@ -104,10 +104,8 @@ class ContourLogger(_HeadCallback):
             raise ValueError("ContourLogger writes to TensorBoard. Add a TensorBoardLogger.")
 
     def report(self, trainer: Trainer, heads: dict[str, Watched]) -> None:
-        from torch_normnets.diagnostics import (
-            ContourRow,
-            contour_figure,
-        )  # matplotlib is slow to load
+        # Not at the top, as matplotlib is slow to load.
+        from torch_normnets.diagnostics import ContourRow, contour_figure
 
         data = getattr(trainer, "datamodule", None)
         points = getattr(data, "train", None)

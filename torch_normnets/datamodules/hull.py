@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.spatial import ConvexHull, QhullError
+from scipy.spatial import ConvexHull
 from scipy.stats import truncnorm
 from torch import Tensor
 
@@ -17,6 +17,9 @@ Points = Sequence[Sequence[float]] | NDArray[np.floating] | Tensor
 
 MAX_HULL_DIM = 9
 """Facets multiply about sixfold with each dimension, and beyond this qhull takes minutes."""
+
+MAX_HULL_POINTS = {4: 1_000_000, 5: 100_000, 6: 20_000, 7: 4_000, 8: 1_000, 9: 500}
+"""By dimension: so many points on a sphere have a few million facets."""
 
 
 class Hull:
@@ -82,8 +85,13 @@ def _as_points(shape: Points, dim: int | None) -> NDArray[np.float64]:
         )
     if dim not in (None, points.shape[1]):
         raise ValueError(f"dim={dim}, but the points have {points.shape[1]} coordinates. Omit dim.")
-    if len(points) > 2 * points.shape[1] + 4:  # few points make few facets in any dimension
-        _check_dim(points.shape[1])
+    count, dim = points.shape
+    _check_dim(dim)
+    if count > MAX_HULL_POINTS.get(dim, count):
+        raise ValueError(
+            f"The hull of {count:,} points in {dim} dimensions may have too many facets to "
+            f"compute; the limit is {MAX_HULL_POINTS[dim]:,} points. Pass a sample of them."
+        )
     return points
 
 
@@ -97,13 +105,13 @@ def _check_dim(dim: int) -> None:
 
 def _facets(points: NDArray[np.float64]) -> Tensor:
     extent = np.abs(points).max(0, initial=np.finfo(float).tiny)
-    try:
-        equations = ConvexHull(points / extent).equations
-    except (QhullError, ValueError):
+    scaled = points / extent
+    if len(points) < 2 or np.linalg.matrix_rank(scaled - scaled[0], 1e-10) < points.shape[1]:
         raise ValueError(
             f"These {len(points)} points have a flat hull: they do not span {points.shape[1]} "
             "dimensions. Add points off their common line or plane."
-        ) from None
+        )
+    equations = ConvexHull(scaled).equations
     if equations[:, -1].max() > -1e-9:
         raise ValueError(
             "The origin is not strictly inside the hull of these points, so they define no norm. "

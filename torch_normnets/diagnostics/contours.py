@@ -62,7 +62,8 @@ def contour_figure(rows: ContourRow | Sequence[ContourRow]) -> Figure:
             axes.locator_params(nbins=5)
             axes.tick_params(labelsize=7, labelleft=column == 0, length=2)
             if column == 0 and row.points is not None:
-                axes.scatter(*row.points.detach().cpu().double().T, s=4, c="black", linewidths=0)
+                xs, ys = row.points.T.tolist()
+                axes.scatter(xs, ys, s=4, c="black", linewidths=0)
         line[0].set_ylabel(row.title, parse_math=False)
         for unused in line[len(named) :]:
             unused.set_axis_off()
@@ -81,12 +82,13 @@ def _panel(
     axes: Axes, ticks: Tensor, values: Tensor, truth: Tensor | None, is_target: bool
 ) -> AxesImage:
     extent = (float(ticks[0]), float(ticks[-1])) * 2
-    image = axes.imshow(values, extent=extent, origin="lower", cmap="Blues", vmin=0, vmax=3)
+    grid, heights = (ticks.numpy(), ticks.numpy()), values.numpy()
+    image = axes.imshow(heights, extent=extent, origin="lower", cmap="Blues", vmin=0, vmax=3)
     if truth is not None:
-        axes.contour(ticks, ticks, truth, LEVELS, colors=_COLOURS, linewidths=2.5)
+        axes.contour(*grid, truth.numpy(), LEVELS, colors=_COLOURS, linewidths=2.5)
     crossed = [level for level in LEVELS if values.min() < level < values.max()]
     if crossed and not is_target:
-        lines = axes.contour(ticks, ticks, values, crossed, colors="black", linewidths=0.8)
+        lines = axes.contour(*grid, heights, crossed, colors="black", linewidths=0.8)
         axes.clabel(lines, fontsize=7, fmt="%.1f")
     return image
 

@@ -25,6 +25,10 @@ ACCELERATOR_BLOCK_NUMBERS = 2**26
 TILE_PAIRS = 2**20
 """Pairs that are searched at once for points that are too near to embed first."""
 
+EMBEDDED_NUMBERS = 2**24
+"""Numbers in the embedded points. Larger sets go in parts, each embedded when it is needed."""
+
+_PART_POINTS = 2048
 _ALL = slice(None)
 
 
@@ -43,10 +47,17 @@ def all_pairs(head: "Distance", x: Tensor, y: Tensor) -> Tensor:
     paired_size = max(1, budget // max(head.pair_width, head.in_features))
     # Embedding first does not pay for a tiny table, and half precision has no digits to spare.
     tiny = pairs <= paired_size // 32
+    held = max(2, EMBEDDED_NUMBERS // head.pair_width)
     if head._is_opaque() or (head._cancels() and (tiny or x.element_size() < 4)):
         if pairs <= paired_size:
-            return head(x.unsqueeze(2), y.unsqueeze(1))
-        size, inputs, plan = paired_size, [x, y], _paired_plan(head, shape, paired_size)
+            return head._broadcast(x, y)
+        size, inputs = paired_size, [x, y]
+        plan = _plan_of(head._broadcast, shape, _block_shape(shape, size))
+    elif head._cancels() and shape[0] * (shape[1] + shape[2]) > held:
+        rows, columns = (min(side, held // 2, _PART_POINTS) for side in shape[1:])
+        size, inputs = 0, [x, y]
+        part = (held // (rows + columns), rows, columns)
+        plan = _plan_of(functools.partial(all_pairs, head), shape, part)
     else:
         size, grid = max(1, budget // head._grid_width(x)), _Embedded(head, x, y, paired_size)
         if pairs <= size and (table := grid.at_once()) is not None:
@@ -80,15 +91,14 @@ def in_row_chunks(fn: Callable[[Tensor], Tensor], x: Tensor, numbers_per_row: in
 _Tiles = Iterator[tuple[Index, list[Piece]]]
 
 
-def _paired_plan(head: "Distance", shape: tuple[int, ...], size: int) -> Callable[[], _Tiles]:
-    """Broadcast the paired call, for heads that cannot be taken apart."""
-
-    def block(x: Tensor, y: Tensor) -> Tensor:
-        return head(x.unsqueeze(2), y.unsqueeze(1))
+def _plan_of(
+    table: Callable[[Tensor, Tensor], Tensor], shape: Sequence[int], block: Sequence[int]
+) -> Callable[[], _Tiles]:
+    """Call `table` on blocks of the points themselves."""
 
     def plan() -> _Tiles:
-        for b, n, m in cover(shape, _block_shape(shape, size)):
-            yield (b, n, m), [Piece(block, [(0, (b, n)), (1, (b, m))], (_ALL,))]
+        for b, n, m in cover(shape, block):
+            yield (b, n, m), [Piece(table, [(0, (b, n)), (1, (b, m))], (_ALL,))]
 
     return plan
 

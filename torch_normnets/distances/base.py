@@ -78,7 +78,7 @@ class Distance(Head):
         """The cost from every row of `x` to every row of `y`, which defaults to `x`.
 
         `[..., N, F]` and `[..., M, F]` give `[..., N, M]`. It is differentiable, and beyond the
-        result and the embedded points its memory does not grow with N × M in either pass.
+        points, the result and their gradients it needs bounded memory in either pass.
         """
         x, y, batch = self._batched(x, x if y is None else y)
         shape = (*batch, x.shape[1], y.shape[1])
@@ -125,9 +125,13 @@ class Distance(Head):
         value = self.pooling(self.components(self.embed(x), self.embed(y)))
         return zero_where_equal(value, x, y) if self._embeds() else value
 
-    def _traced_table(self, x: Tensor, y: Tensor) -> Tensor:
-        """A block `[B, N, M]` of the table, with no branch on the values of the points."""
+    def _broadcast(self, x: Tensor, y: Tensor) -> Tensor:
+        """A block `[B, N, M]` of the table, from the paired call."""
         return self(x.unsqueeze(2), y.unsqueeze(1))
+
+    def _traced_table(self, x: Tensor, y: Tensor) -> Tensor:
+        """The same in the quickest way that has no branch on the values of the points."""
+        return self._broadcast(x, y)
 
     def _grid_side(self, embedded: Tensor, centred: Tensor, *, left: bool) -> list[Tensor]:
         """What `_grid` needs of the points `[B, P, F]` in `centred`, as tensors `[B, P, ...]`."""

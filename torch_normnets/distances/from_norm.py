@@ -74,7 +74,7 @@ class NormDistance(Distance):
         weight = self.norm.weight
         is_plain = type(self.norm).embed is Norm.embed and not self._is_opaque()
         if weight is None or not (is_plain and can_widen(x)) or torch.compiler.is_exporting():
-            return super()._traced_table(x, y)
+            return self._broadcast(x, y)
         rows, columns = (nn.functional.linear(side.double(), weight.double()) for side in (x, y))
         z, step = (columns.unsqueeze(1) - rows.unsqueeze(2)).to(x.dtype), y[:, None] - x[:, :, None]
         value = self._with_options(

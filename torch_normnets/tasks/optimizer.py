@@ -2,20 +2,28 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import LBFGS, Adam, Optimizer
 
+from torch_normnets.tasks.whitening import Basis
+
 _LOSS_GAIN = 1e8
 """torch's L-BFGS has absolute thresholds, and would stop learning curvature at small losses."""
+
+
+class _Bases(NamedTuple):
+    basis: Basis
+    inverse: Basis
+    transposed: Basis
 
 
 class AdamThenLBFGS(Optimizer):
     """Adam with a cosine schedule for `adam_steps`, then L-BFGS.
 
-    Both work on shadow copies V. A parameter that has a matrix in `bases` is V @ basis, which
+    Both work on shadow copies V. A parameter that has a basis is V @ basis, which
     whitens its inputs without changing the model that callbacks and checkpoints see.
     """
 
@@ -36,21 +44,22 @@ class AdamThenLBFGS(Optimizer):
         self.adam_steps = 0
         self.stalls = 0
         """How many L-BFGS steps in a row have gained almost nothing."""
-        self._bases: dict[Tensor, tuple[Tensor, Tensor]] = {}
+        self._bases: dict[Tensor, _Bases] = {}
 
     @property
     def is_polishing(self) -> bool:
         return self.param_groups[0]["steps_taken"] >= self.adam_steps
 
-    def set_basis(self, parameter: Tensor, basis: Tensor) -> None:
-        self._bases[parameter] = basis.to(parameter), basis.inverse().to(parameter)
+    def set_basis(self, parameter: Tensor, basis: Basis) -> None:
+        forms = basis, basis.inverse(), basis.transposed()
+        self._bases[parameter] = _Bases(*(form.to(parameter) for form in forms))
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         group = self.param_groups[0]
         for parameter, shadow in zip(self._parameters, self._shadows, strict=True):
             known = self._bases.get(parameter)  # read each time, as a callback may have projected
-            shadow.copy_(parameter @ known[1] if known else parameter)
+            shadow.copy_(parameter @ known.inverse if known else parameter)
         loss: Any
         if self.is_polishing and closure is not None:
             loss = self._polish(closure)
@@ -99,10 +108,12 @@ class AdamThenLBFGS(Optimizer):
     def _pull_gradients(self, gain: float) -> None:
         for parameter, shadow in zip(self._parameters, self._shadows, strict=True):
             grad, known = parameter.grad, self._bases.get(parameter)
-            shadow.grad = None if grad is None else gain * (grad @ known[0].T if known else grad)
+            shadow.grad = (
+                None if grad is None else gain * (grad @ known.transposed if known else grad)
+            )
 
     @torch.no_grad()
     def _push(self) -> None:
         for parameter, shadow in zip(self._parameters, self._shadows, strict=True):
             known = self._bases.get(parameter)
-            parameter.copy_(shadow @ known[0] if known else shadow)
+            parameter.copy_(shadow @ known.basis if known else shadow)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch_normnets.norms import Norm, PolyhedralNorm
 from torch_normnets.tasks import polytopes
 from torch_normnets.tasks.spline import spline_tangents
-from torch_normnets.tasks.whitening import whitening
+from torch_normnets.tasks.whitening import Basis, whitening
 
 _EXTRA_POINTS = 384
 _PROBES = 4096
@@ -19,7 +19,7 @@ class Recipe:
     """`x` and `target` are what the last phase fits; None if the data is too large to hold."""
 
     label_scale: float
-    basis: Tensor
+    basis: Basis
     """The weight that measures whitened inputs in units of `label_scale`."""
     x: Tensor | None
     target: Tensor | None
@@ -40,7 +40,7 @@ class Recipe:
         ):
             return
         if head.definite:  # the floor is in the inputs' own units, and must not swamp the rest
-            least = 1e-3 * torch.linalg.svdvals(self.basis)[-1].item()
+            least = 1e-3 * self.basis.least_stretch()
             head.raw_floor.clamp_(max=torch.tensor(min(least, 1.0)).expm1().log().item())
         if self.facets is not None:
             weight.copy_(self.facets)
@@ -56,7 +56,7 @@ def plan(head: nn.Module, x: Tensor, target: Tensor, is_whole: bool, use_polytop
     label_scale = target.square().mean().sqrt().item()
     matrix = whitening(x)
     held = (x, target) if is_whole else (None, None)
-    recipe = Recipe(label_scale, label_scale * matrix.T, *held)
+    recipe = Recipe(label_scale, matrix.transposed(label_scale), *held)
     if not (use_polytopes and isinstance(head, Norm) and x.shape[1] <= polytopes.MAX_DIM):
         return recipe
     is_polyhedral = type(head) is PolyhedralNorm

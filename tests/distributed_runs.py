@@ -3,10 +3,10 @@
 import sys
 
 import torch
+from lightning.pytorch import strategies
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint
-from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import distributed
-from torch.distributed.fsdp import fully_shard
+from torch.distributed import fsdp
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
@@ -40,11 +40,11 @@ class InOrder(Regression):
 class Sharded(InOrder):
     def configure_model(self):
         for part in (self.first, self.last):
-            fully_shard(part, mesh=self.device_mesh["data_parallel"])
+            fsdp.fully_shard(part, mesh=self.device_mesh["data_parallel"])
 
 
 def strategy(name):
-    return ModelParallelStrategy(2, 1) if name == "fsdp2" else name
+    return strategies.ModelParallelStrategy(2, 1) if name == "fsdp2" else name
 
 
 def whole(model):
@@ -131,11 +131,9 @@ def check_tasks():
     assert_same_on_both_ranks(model.state_dict())
 
 
-def gloo_can_average_shards():
-    """In torch 2.7 it sums instead, so FSDP2 on CPUs goes wrong with no callback at all."""
-    mean = torch.empty(1)
-    distributed.reduce_scatter_tensor(mean, torch.ones(2), distributed.ReduceOp.AVG)
-    return mean.item() == 1
+def can_shard_on_cpus():
+    """Up to torch 2.7 gloo sums the shards that it should average, with no callback at all."""
+    return hasattr(strategies, "ModelParallelStrategy") and torch.__version__ >= "2.8"
 
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
@@ -148,7 +146,7 @@ if __name__ == "__main__":
         assert_close(all_at_once(InOrder, strategy="ddp_spawn", devices=2), expected, **CLOSE)
     else:
         for name in sys.argv[1:]:
-            if name != "fsdp2" or torch.__version__ >= "2.13" or gloo_can_average_shards():
+            if name != "fsdp2" or can_shard_on_cpus():
                 assert_close(check_callbacks(name), expected, **CLOSE)
         check_metrics_and_data()
         check_tasks()

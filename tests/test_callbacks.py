@@ -18,7 +18,7 @@ from torch.testing import assert_close
 import torch_normnets as tn
 from tests.conftest import needs_gpu
 from tests.test_docs import ROOT, blocks
-from tests.training import QUIET, Recorder, Regression, batches, repeated, trainer
+from tests.training import QUIET, Recorder, Regression, batches, repeated, toggled, trainer
 from torch_normnets import callbacks
 from torch_normnets.callbacks import (
     DualAscent,
@@ -59,7 +59,7 @@ def test_only_the_critic_is_boxed():  # C4
 
         def training_step(self, batch, batch_idx):
             for sign, optimizer in zip((1, -1), self.optimizers(), strict=True):
-                with self.toggled_optimizer(optimizer):
+                with toggled(self, optimizer):
                     optimizer.zero_grad()
                     gap = self.critic(batch[1]) - self.critic(self.generator(batch[0]))
                     self.manual_backward(sign * gap.mean())

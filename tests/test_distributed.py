@@ -12,7 +12,11 @@ ROOT = Path(__file__).parents[1]
 def test_two_processes_equal_one_on_the_joint_batch(strategies):  # C10
     result = subprocess.run(
         [sys.executable, ROOT / "tests/distributed_runs.py", *strategies],
-        env={**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"},
+        env={
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]),
+            "OMP_NUM_THREADS": "1",
+        },
         capture_output=True,
         text=True,
         timeout=300,

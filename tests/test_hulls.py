@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.testing import assert_close
 
 import torch_normnets as tn
-from tests.training import QUIET, Recorder, Regression, batches, trainer
+from tests.training import QUIET, Recorder, Regression, batches, resuming, trainer
 from torch_normnets.callbacks import AxiomMonitor, ContourLogger
 from torch_normnets.datamodules import HullDataModule
 from torch_normnets.diagnostics import ContourRow, contour_figure
@@ -168,7 +168,7 @@ def test_the_task_in_a_trainer_resumes_in_either_phase(epoch, tmp_path):
 
     unbroken = run(ModelCheckpoint(tmp_path, "saved", every_n_epochs=epoch + 1, save_top_k=-1))
     assert unbroken < 1e-2
-    assert run(ckpt_path=tmp_path / "saved.ckpt", weights_only=True) == pytest.approx(unbroken)
+    assert run(**resuming(tmp_path / "saved.ckpt")) == pytest.approx(unbroken)
 
 
 def test_contours_and_axioms_reach_the_loggers(tmp_path):

@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from tests.stored_state import FOLDER, HEADS, POINTS, constrained_run, norm_run, outputs
+from tests.training import resuming
 from torch_normnets.tasks import GraphDistance
 
 
@@ -21,10 +22,7 @@ def test_heads():
 
 @pytest.mark.parametrize(("name", "lr"), [("fixed_rate", 0.05), ("automatic", "auto")])
 def test_multipliers(name, lr):
-    expected, resume = (
-        load(f"{name}.pt"),
-        {"ckpt_path": FOLDER / f"{name}.ckpt", "weights_only": True},
-    )
+    expected, resume = load(f"{name}.pt"), resuming(FOLDER / f"{name}.ckpt")
     assert_close(constrained_run(lr, 1, **resume)[1], expected["saved"], rtol=0, atol=0)
     assert_close(constrained_run(lr, 2, **resume)[1], expected["resumed"], rtol=1e-3, atol=1e-5)
 
@@ -35,7 +33,7 @@ def test_the_norm_task():
     assert_close(task(POINTS[..., :2]), load("norm_task.pt"))
     x, target = data.train
     before = (task(x) - target).square().mean()
-    fitter.fit(task, data, ckpt_path=FOLDER / "norm_task.ckpt", weights_only=True)
+    fitter.fit(task, data, **resuming(FOLDER / "norm_task.ckpt"))
     assert (task(x) - target).square().mean() < before
 
 

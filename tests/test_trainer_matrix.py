@@ -5,12 +5,12 @@ import pickle
 from functools import partial
 from unittest.mock import Mock
 
+import lightning.pytorch.callbacks
 import pytest
 import pytorch_lightning
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import (
-    EMAWeightAveraging,
     LearningRateFinder,
     ModelCheckpoint,
     ModelPruning,
@@ -19,6 +19,7 @@ from lightning.pytorch.callbacks import (
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from lightning.pytorch.tuner import Tuner
+from packaging.version import Version
 from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 
@@ -30,6 +31,8 @@ from tests.training import (
     RegressionMixin,
     batches,
     repeated,
+    resuming,
+    toggled,
     trainer,
 )
 from torch_normnets import LagrangeConstraint
@@ -136,7 +139,7 @@ class TwoOptimizers(Regression):
 
     def training_step(self, batch, batch_idx):
         optimizer = self.optimizers(self.use_pl_optimizer)[batch_idx % 2]
-        with self.toggled_optimizer(optimizer):
+        with toggled(self, optimizer):
             optimizer.zero_grad()
             self.manual_backward(super().training_step(batch, batch_idx))
             optimizer.step()
@@ -203,6 +206,8 @@ class Tunable(Regression):
 
 
 class LateFinder(LearningRateFinder):
+    optimal_lr = None
+
     def on_fit_start(self, trainer, pl_module):
         pass
 
@@ -267,6 +272,12 @@ class AutomaticLagrange(KINDS["DualAscent"]):
         return LagrangeConstraint(max_value=0.05)
 
 
+def ema():
+    if not hasattr(lightning.pytorch.callbacks, "EMAWeightAveraging"):
+        pytest.skip("EMA came with Lightning 2.6")
+    return lightning.pytorch.callbacks.EMAWeightAveraging(decay=0.8)
+
+
 @pytest.mark.parametrize("make", [*KINDS.values(), AutomaticBudget, AutomaticLagrange])
 @pytest.mark.parametrize("step", [7, 10])
 @pytest.mark.parametrize("averaged", [False, True])
@@ -276,13 +287,13 @@ def test_resume_equals_an_unbroken_run(make, step, averaged, tmp_path):  # C9
 
     def run(*extra, **resume):
         model, callback = Regression(kind.constraint()), kind.callback()
-        average = [EMAWeightAveraging(decay=0.8)] if averaged else []
+        average = [ema()] if averaged else []
         fitter = trainer(callback, *average, *extra, max_steps=18, enable_checkpointing=bool(extra))
         fitter.fit(model, same_batch, **resume)
         return model.state_dict(), kind.actual_multiplier(callback, model)
 
     unbroken = run(ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=step, save_top_k=-1))
-    resumed = run(ckpt_path=tmp_path / f"step={step}.ckpt", weights_only=True)
+    resumed = run(**resuming(tmp_path / f"step={step}.ckpt"))
     assert_close(resumed, unbroken, rtol=0, atol=0)
 
 
@@ -295,7 +306,7 @@ class Validated(Regression):
 def test_ema_in_either_order(kind, order, tmp_path):  # C7
     model, callback = Validated(kind.constraint()), kind.callback()
     saver = ModelCheckpoint(tmp_path)
-    callbacks = [callback, EMAWeightAveraging(decay=0.8), saver][::order]
+    callbacks = [callback, ema(), saver][::order]
     fitter = trainer(*callbacks, max_epochs=2, enable_checkpointing=True)
     fitter.fit(model, batches(), batches(1))
 
@@ -382,6 +393,9 @@ class OldRegression(RegressionMixin, pytorch_lightning.LightningModule):
     pass
 
 
+@pytest.mark.skipif(
+    Version(pytorch_lightning.__version__) < Version("2.6"), reason="it refuses foreign callbacks"
+)
 def test_the_pytorch_lightning_package(kind):  # C16
     options = {"logger": pytorch_lightning.loggers.CSVLogger("."), "enable_checkpointing": True}
     result = fitted(kind, module=OldRegression, package=pytorch_lightning, **options)

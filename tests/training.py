@@ -1,6 +1,8 @@
 """A small regression problem, trained by a real Trainer or by a hand-written loop."""
 
 import copy
+import inspect
+from contextlib import contextmanager
 
 import lightning.pytorch as lightning
 import torch
@@ -24,6 +26,19 @@ QUIET = {
 
 def trainer(*callbacks, package=lightning, **options):
     return package.Trainer(callbacks=list(callbacks), **{**QUIET, **options})
+
+
+def resuming(path):
+    """Arguments for `fit`. Before 2.6, Lightning cannot be told to load only tensors."""
+    is_known = "weights_only" in inspect.signature(lightning.Trainer.fit).parameters
+    return {"ckpt_path": path, **({"weights_only": True} if is_known else {})}
+
+
+@contextmanager
+def toggled(module, optimizer):
+    module.toggle_optimizer(optimizer)
+    yield
+    module.untoggle_optimizer(optimizer)
 
 
 class Recorder(Logger):

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torch_normnets.distances.blocks import Index, Piece, cover, fill, fill_recomputing
 from torch_normnets.distances.near_pairs import centred, near_pairs
-from torch_normnets.norms.reductions import is_traced
+from torch_normnets.norms.reductions import is_exporting, is_traced
 
 if TYPE_CHECKING:
     from torch_normnets.distances.base import Distance
@@ -80,7 +80,7 @@ def _keep_freed_blocks() -> None:
 
 def in_row_chunks(fn: Callable[[Tensor], Tensor], x: Tensor, numbers_per_row: int) -> Tensor:
     """`fn(x)` over chunks of axis 1, in a form that the compiler and `torch.func` can trace."""
-    if torch.compiler.is_exporting() or x.shape[1] * numbers_per_row <= ACCELERATOR_BLOCK_NUMBERS:
+    if is_exporting() or x.shape[1] * numbers_per_row <= ACCELERATOR_BLOCK_NUMBERS:
         return fn(x)
     chunks = x.split(max(1, ACCELERATOR_BLOCK_NUMBERS // numbers_per_row), dim=1)
     if is_traced() and not torch.compiler.is_compiling():  # torch.func has no checkpoints

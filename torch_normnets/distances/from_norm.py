@@ -11,7 +11,7 @@ from torch_normnets.distances.near_pairs import zero_where_equal
 from torch_normnets.norms import Norm
 from torch_normnets.norms.expansion import can_widen
 from torch_normnets.norms.head import is_customised
-from torch_normnets.norms.reductions import length, smallest
+from torch_normnets.norms.reductions import is_exporting, length, smallest
 
 
 class NormDistance(Distance):
@@ -73,7 +73,7 @@ class NormDistance(Distance):
         """With no search for near pairs, embedding first takes float64 to lose no digits."""
         weight = self.norm.weight
         is_plain = type(self.norm).embed is Norm.embed and not self._is_opaque()
-        if weight is None or not (is_plain and can_widen(x)) or torch.compiler.is_exporting():
+        if weight is None or not (is_plain and can_widen(x)) or is_exporting():
             return self._broadcast(x, y)
         rows, columns = (nn.functional.linear(side.double(), weight.double()) for side in (x, y))
         z, step = (columns.unsqueeze(1) - rows.unsqueeze(2)).to(x.dtype), y[:, None] - x[:, :, None]

@@ -20,6 +20,11 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
 
 
+def is_exporting() -> bool:
+    """Before 2.7 torch does not tell export from compilation, and export is the stricter one."""
+    return getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)()
+
+
 def indicator(compare: Callable[..., Tensor], a: Tensor, b: Tensor) -> Tensor:
     """`compare(a, b)` as 0 or 1 in the type and shape of `a`. Unlike a mask, that is vectorised."""
     return compare(a.detach(), b.detach(), out=torch.empty_like(a))

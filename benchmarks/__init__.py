@@ -2,6 +2,7 @@
 
 NAMES = (
     "distances",
+    "heads",
     "projection",
     "architectures",
     "interfaces",

@@ -2,8 +2,10 @@
 
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 import torch
 from lightning.pytorch import Callback
@@ -90,6 +92,13 @@ def graph(nodes: int) -> Work:
     return lambda: GraphDataModule(adjacency).setup()
 
 
+def edge_list(edges: int) -> Work:
+    folder = tempfile.TemporaryDirectory()
+    rows = (f"n{i},n{(i + 1) % edges},{i % 97}.5\n" for i in range(edges))
+    Path(folder.name, "edges.csv").write_text("source,target,weight\n" + "".join(rows))
+    return lambda: GraphDataModule.from_csv(Path(folder.name, "edges.csv"))
+
+
 def hull(points: int) -> Work:
     return partial(HullDataModule, dim=5, train_size=1, test_size=points)
 
@@ -104,6 +113,7 @@ def features(device: str) -> dict[str, tuple[int, Callable[[int], Work]]]:
         "TriangleViolations, triples": (100_000, partial(metric, triangles, 3, device)),
         "check_axioms of an IQE, features": (64, lambda n: partial(tn.check_axioms, tn.IQE(n))),
         "HullDataModule in 5D, points": (5000, hull),
+        "GraphDataModule.from_csv, edges": (50_000, edge_list),
         "GraphDataModule.setup, nodes": (10_000, graph),
         "contour_figure, panels": (6, figure),
     }

@@ -56,18 +56,23 @@ def max_norm(name: str, shapes: Sequence[tuple[int, int]], share: float, device:
 
 
 @torch.no_grad()
-def every_set(size: int, device: str) -> None:
-    table(f"One projection of a {size} × {size} matrix, all units outside", "set", "time", "reads")
+def every_set(shapes: Sequence[tuple[int, int]], device: str) -> None:
+    labels = [f"{rows:,} × {columns:,}" for rows, columns in shapes]
+    table("One projection with all units outside: time (reads of the weights)", "set", *labels)
     sets = [constraints.Ball(1.0, p) for p in (2, 1, torch.inf)]
     sets += [constraints.Sphere(1.0), constraints.Shell(0.5, 1), constraints.NonNegative()]
     sets += [constraints.Simplex(), constraints.SpectralBall(1.0), constraints.Orthogonal()]
-    model = layers([(size, size)], 1.0, device)
-    weight, original = model[0].weight, model[0].weight.clone()
-    for onto in sets:
+
+    def cell(onto: constraints.ConstraintSet, shape: tuple[int, int]) -> str:
+        model = layers([shape], 1.0, device)
+        weight, original = model[0].weight, model[0].weight.clone()
         ours, read = race(
             attached(model, Projection(onto)), weight.sum, before=lambda: weight.copy_(original)
         )
-        row(onto, ms(ours), f"{ours / read:.0f}")
+        return f"{ms(ours)} ({ours / read:,.0f})"
+
+    for onto in sets:
+        row(onto, *(cell(onto, shape) for shape in shapes))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -84,7 +89,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, shapes in ({"tiny": [(4, 4)]} if args.quick else cases).items():
         for share in (0.05, 1.0):
             max_norm(name, shapes, share, args.device)
-    every_set(8 if args.quick else 1024, args.device)
+    every_set([(8, 8)] if args.quick else [(50, 70), (1000, 1000), (10_000, 1000)], args.device)
 
 
 if __name__ == "__main__":

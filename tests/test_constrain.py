@@ -137,6 +137,16 @@ def test_large_tensors_with_few_or_all_units_too_long(share, dim, dtype):  # C8
     assert low <= lengths.min() <= lengths.max() <= high
 
 
+@pytest.mark.parametrize("onto", [Sphere(1.0), Ball(0.5, p=1), Box(-0.1, 0.1)], ids=repr)
+@pytest.mark.parametrize(("per", "dim"), [("unit", 0), ("unit", 1), ("tensor", 0), ("global", 0)])
+def test_large_tensors_go_in_chunks_only_where_units_are_independent(onto, per, dim, monkeypatch):
+    monkeypatch.setattr("torch_normnets.constraints.points.CHUNK_NUMBERS", 20)
+    layer = nn.Linear(7, 9)
+    rows = layer.weight.detach().movedim(dim, 0)
+    expected = onto.project(rows if per == "unit" else rows.flatten()).view(rows.shape)
+    assert_close(projected(layer, onto, per=per, dim=dim).weight.movedim(dim, 0), expected)
+
+
 def test_steps_with_many_few_and_no_long_units_in_any_order():
     images = nn.Conv2d(40, 60, 3).to(memory_format=torch.channels_last)
     by_row = [nn.Linear(200, 200), nn.Linear(5, 9), nn.Linear(70, 3), images]

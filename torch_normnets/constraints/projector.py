@@ -139,10 +139,11 @@ class Projector:
         for weight in weights:
             if weight.mask is not None:
                 self.refuse_pruning(weight.name)
-        for points in Points.of(weights, self.onto, self.per):
-            x = points.read()
-            with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
-                points.write(self._nearest(x))
+        for whole in Points.of(weights, self.onto, self.per):
+            for points in whole.chunks():
+                x = points.read()
+                with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+                    points.write(self._nearest(x))
 
     def _nearest(self, points: Tensor) -> Tensor:
         nearest = self.onto.project(points)

@@ -42,7 +42,7 @@ class UnitNorms:
         widths = defaultdict(list)
         for i, weight in enumerate(weights):
             if self.is_plain(weight) and 0 < weight.tensor.numel() <= SMALL:
-                widths[(weight.tensor.numel() // weight.units - 1).bit_length()].append(i)
+                widths[(weight.tensor.numel() // weight.units - 1).bit_length() // 2].append(i)
         positions = torch.arange(len(self.values), device=self.values.device).split(units)
         self._packs = [self._pack(members, positions) for members in widths.values()]
         self.large = sorted(set(range(len(weights))).difference(*widths.values()))

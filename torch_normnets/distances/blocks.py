@@ -75,48 +75,56 @@ class _Recompute(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        twice = torch.is_grad_enabled()
-        # Aliases keep users' hooks from firing for each piece, and gradients from taking a short
-        # cut between two inputs of which one was computed from the other.
-        tensors = [
-            t.view_as(t) if twice else t.detach().requires_grad_(t.requires_grad)
-            for t in ctx.saved_tensors
-        ]
-        first = len(tensors) - len(ctx.names)
-        parameters = dict(zip(ctx.names, tensors[first:], strict=True))
-        totals: list[Tensor | None] = [None] * len(tensors)
-
-        def add(i: int, at: Index, part: Tensor) -> None:
-            total = totals[i]
-            if total is None:
-                total = totals[i] = torch.zeros_like(tensors[i])
-            if at and isinstance(at[0], Tensor):
-                total.index_add_(0, at[0], part)
-            else:
-                total[at].add_(part)
-
+        sums = _GradientSums(ctx.saved_tensors, len(ctx.names))
+        parameters = dict(zip(ctx.names, sums.parameters, strict=True))
         # The module may hold other parameters by now, as it does after `functional_call`.
         with _reparametrize_module(ctx.module, parameters, tie_weights=True), own_precision(grad):
             for tile, pieces in ctx.plan():
                 tile_grad = grad[tile].clone(memory_format=torch.contiguous_format)
                 for piece in reversed(pieces):
-                    with torch.enable_grad():
-                        read = [tensors[i][at] for i, at in piece.reads]
-                        value = piece.compute(*read)
-                    places = [*piece.reads, *((i, ()) for i in range(first, len(tensors)))]
-                    sources = zip(places, [*read, *tensors[first:]], strict=True)
-                    wanted = [(place, source) for place, source in sources if source.requires_grad]
-                    if value.requires_grad:
-                        parts = torch.autograd.grad(
-                            value,
-                            [source for _, source in wanted],
-                            tile_grad[piece.target],
-                            create_graph=twice,
-                            allow_unused=True,
-                        )
-                        for ((i, at), _), part in zip(wanted, parts, strict=True):
-                            if part is not None:
-                                add(i, at, part)
-                    if isinstance(piece.target[0], Tensor):
+                    sums.add(piece, tile_grad[piece.target])
+                    if isinstance(piece.target[0], Tensor):  # it overwrote these entries
                         tile_grad[piece.target] = 0
-        return (None, None, None, None, *totals)
+        return (None, None, None, None, *sums.totals)
+
+
+class _GradientSums:
+    """Sums the gradients of pieces, for some inputs and the parameters that follow them."""
+
+    def __init__(self, tensors: Sequence[Tensor], parameters: int) -> None:
+        self._twice = torch.is_grad_enabled()
+        # Aliases keep users' hooks from firing for each piece, and gradients from taking a short
+        # cut between two inputs of which one was computed from the other.
+        self._tensors = [
+            t.view_as(t) if self._twice else t.detach().requires_grad_(t.requires_grad)
+            for t in tensors
+        ]
+        self._inputs = len(tensors) - parameters
+        self.parameters = self._tensors[self._inputs :]
+        self.totals: list[Tensor | None] = [None] * len(tensors)
+
+    def add(self, piece: Piece, grad: Tensor) -> None:
+        with torch.enable_grad():
+            read = [self._tensors[i][at] for i, at in piece.reads]
+            # Not as `grad_outputs`, which would make torch import sympy.
+            total = (piece.compute(*read) * grad).sum()
+        if not total.requires_grad:
+            return
+        places = [*piece.reads, *((i, ()) for i in range(self._inputs, len(self._tensors)))]
+        sources = zip(places, read + self.parameters, strict=True)
+        wanted = [(place, source) for place, source in sources if source.requires_grad]
+        parts = torch.autograd.grad(
+            total, [source for _, source in wanted], create_graph=self._twice, allow_unused=True
+        )
+        for ((i, at), _), part in zip(wanted, parts, strict=True):
+            if part is not None:
+                self._add_at(i, at, part)
+
+    def _add_at(self, i: int, at: Index, part: Tensor) -> None:
+        total = self.totals[i]
+        if total is None:
+            total = self.totals[i] = torch.zeros_like(self._tensors[i])
+        if at and isinstance(at[0], Tensor):
+            total.index_add_(0, at[0], part)
+        else:
+            total[at].add_(part)

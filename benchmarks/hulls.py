@@ -136,7 +136,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for case in [("asymmetric", 16, 2, 0.0, 1)] if args.quick else flat + other:
         shape, size, dim, noise, count = case
         make = partial(hull, shape, size, dim=dim, noise=noise)
-        seeds = range(20, 20 + count)
+        seeds = range(40, 40 + count)
         hulls = [make(seed) for seed in seeds]
         heads = list(ours.values())[: 1 if case in flat else None]
         results = [score(partial(fit_ours, head, steps, args.device), hulls) for head in heads]

@@ -97,7 +97,7 @@ def greedy_steps(world: Tensor, learned: Tensor) -> Tensor:
 def main(argv: Sequence[str] | None = None) -> list[tuple[float, float]]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("outputs/quasimetric_rl"))
-    parser.add_argument("--layouts", type=int, nargs="+", default=[1, 2, 3], help="their seeds")
+    parser.add_argument("--layouts", type=int, nargs="+", default=[4, 5, 6], help="their seeds")
     parser.add_argument("--rooms", type=int, default=3, help="along each side")
     parser.add_argument("--steps", type=int, default=6000)
     args = parser.parse_args(argv)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_normnets import constrain
+from torch_normnets import LagrangeConstraint, constrain
 from torch_normnets.constraints import (
     Ball,
     Box,
@@ -303,6 +304,24 @@ def test_tangent_removes_the_radial_gradient(with_closure):
 
     optimizer.step(closure if with_closure else closure())
     assert_close(layer.weight, torch.full((1, 2), math.sqrt(0.5)))
+
+
+def test_a_compiled_step_projects_and_moves_multipliers():
+    def run(wrap):
+        torch.manual_seed(0)
+        layer, constraint = nn.Linear(200, 200), LagrangeConstraint(max_value=0.01)
+        layer.weight.data[:3] *= 5
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+        constrain(layer, optimizer, Ball(1.0))
+        step = wrap(lambda: (optimizer.step(), constraint.step()))
+        for x in torch.randn(3, 200):
+            optimizer.zero_grad()
+            (layer(x).mean() + constraint(layer(x).square().mean())).backward()
+            step()
+        return layer.weight, constraint.multiplier
+
+    torch.compiler.reset()
+    assert_close(run(partial(torch.compile, backend="aot_eager")), run(lambda step: step))
 
 
 def test_fabric():

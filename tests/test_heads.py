@@ -20,7 +20,7 @@ from tests.heads import (
     reference,
     scrambled,
 )
-from torch_normnets.distances import all_pairs
+from torch_normnets.distances import all_pairs, embedded
 from torch_normnets.norms import reductions
 
 every_norm = pytest.mark.parametrize("name", NORMS)
@@ -36,7 +36,7 @@ def _blocks(request, monkeypatch):
     if request.param != "whole":
         monkeypatch.setattr(all_pairs, "BLOCK_NUMBERS", 40)
         monkeypatch.setattr(all_pairs, "ACCELERATOR_BLOCK_NUMBERS", 40)
-        monkeypatch.setattr(all_pairs, "TILE_PAIRS", 12)
+        monkeypatch.setattr(embedded, "TILE_PAIRS", 12)
         monkeypatch.setattr(reductions, "SMALL", 0)
 
 

@@ -161,6 +161,15 @@ def test_a_slow_optimizer_does_not_wind_the_multiplier_up():
     assert 1 < history[-1] < 4 * history[999]  # more would not make Adam any faster
 
 
+def test_the_noisy_rest_of_a_large_violation_does_not_wind_the_multiplier_up():
+    # As in quasimetric RL, which collapses if λ leaps here. The term is all of the gradient.
+    w = torch.zeros((), requires_grad=True)
+    values = iter(1.3 + 15 * torch.exp(-torch.arange(900) / 30) + 0.05 * torch.randn(900))
+    optimizer, constraint = torch.optim.SGD([w], 0), LagrangeConstraint(max_value=1)
+    history = descend(optimizer, constraint, lambda: w / 100, lambda: w + next(values), 900)
+    assert history[-1] < 4 * history[299]
+
+
 def test_the_rule_is_the_same_in_torch_as_in_numpy(monkeypatch):
     def path():
         torch.manual_seed(0)

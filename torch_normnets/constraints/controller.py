@@ -128,7 +128,9 @@ def _scale_from_itself(old: State, new: State, gradient: Array | None) -> tuple[
     size = where(is_on, lerp(size, abs(old["integral"]), 0.05), size)
     new["size"] = where(is_on, size, old["size"])
     new["gain"] = where(is_on & (room < 0.5), at_most(old["gain"], 1), old["gain"])
-    is_stuck = (abs(new["error"]) > 0.99 * new["spread"]) & (room < 0.5)
+    # What is left of a much larger violation is not stuck; it only falls slowly, under noise.
+    stays = abs(new["error"]) > at_least(0.99 * new["spread"], 0.1 * new["peak"])
+    is_stuck = stays & (room < 0.5)
     effort = new["effort"] = (old["effort"] + is_stuck) * (is_on & (new["streak"] > 0))
     allowed = is_stuck * 0.5 * (_ALLOWANCE / at_least(effort, _ALLOWANCE)) ** 2
     return 0.12 * size + 1e-20, at_least(room, allowed)

@@ -12,6 +12,9 @@ from torch_normnets.constraints.sharding import on_this_rank, shard_count
 
 Closure = Callable[[], Any]
 
+never_compiled = torch._disable_dynamo
+"""`torch.compiler.disable` without its slow import. A compiled step would trace numpy as torch."""
+
 
 class StepHooks:
     """Calls `before` ahead of each step, and `after` once it is taken, until `remove` is called.
@@ -26,6 +29,7 @@ class StepHooks:
         before: Callable[[Optimizer, Closure | None], Closure | None],
         after: Callable[[Optimizer], None],
     ) -> None:
+        @never_compiled
         def pre_hook(stepping: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if len(args) > 1:  # the first is the optimizer
                 return (args[0], before(stepping, args[1]), *args[2:]), kwargs
@@ -34,7 +38,7 @@ class StepHooks:
 
         self._handles = [
             optimizer.register_step_pre_hook(pre_hook),
-            optimizer.register_step_post_hook(lambda stepping, *_: after(stepping)),
+            optimizer.register_step_post_hook(never_compiled(lambda stepping, *_: after(stepping))),
         ]
 
     def remove(self) -> None:

@@ -11,7 +11,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from torch_normnets import arguments
 from torch_normnets.constraints.controller import Evidence
-from torch_normnets.constraints.hooks import squared_gradient
+from torch_normnets.constraints.hooks import never_compiled, squared_gradient
 from torch_normnets.constraints.multiplier import Multiplier, Rate
 
 Limit = float | Sequence[float] | Tensor
@@ -120,6 +120,7 @@ class LagrangeConstraint(nn.Module):
             term = term + weight * (active - error) + self.damping / 2 * active**2
         return term.sum()
 
+    @never_compiled
     def step(self) -> None:
         """Move λ by the values seen since the last step. Every rank must call it."""
         self._has_stepper = True
@@ -197,13 +198,13 @@ def _watched() -> WeakSet[LagrangeConstraint]:
     """Constraints that hear of every optimizer's steps, since in a plain loop none is named."""
     constraints: WeakSet[LagrangeConstraint] = WeakSet()
 
+    @never_compiled
     def after_step(optimizer: Optimizer, *_: object) -> None:
-        if not torch.compiler.is_compiling():
-            in_use = [constraint for constraint in constraints if constraint._total is not None]
-            observe_gradient(in_use, optimizer)
-            for constraint in in_use:
-                constraint._unheeded_steps += not constraint._has_stepper
-                constraint.dual.shield_curvature(optimizer)
+        in_use = [constraint for constraint in constraints if constraint._total is not None]
+        observe_gradient(in_use, optimizer)
+        for constraint in in_use:
+            constraint._unheeded_steps += not constraint._has_stepper
+            constraint.dual.shield_curvature(optimizer)
 
     register_optimizer_step_post_hook(after_step)
     return constraints

@@ -53,8 +53,6 @@ class Distance(Head):
     axioms = QUASIMETRIC
     _columns_innermost = False
     """Lay blocks out with the columns of the table, not the features, adjacent in memory."""
-    _is_linear = False
-    """Whether moving both points alike before `embed` leaves their distance as it is."""
 
     def embed(self, x: Tensor) -> Tensor:
         """The features of each point, `[..., in_features] -> [..., E]`. By default, itself."""
@@ -132,6 +130,10 @@ class Distance(Head):
     def _traced_table(self, x: Tensor, y: Tensor) -> Tensor:
         """The same in the quickest way that has no branch on the values of the points."""
         return self._broadcast(x, y)
+
+    def _grid_embed(self, points: Tensor, centred: Tensor) -> Tensor:
+        """`centred` holds the same points, moved to near the origin."""
+        return self.embed(points)
 
     def _grid_side(self, embedded: Tensor, centred: Tensor, *, left: bool) -> list[Tensor]:
         """What `_grid` needs of the points `[B, P, F]` in `centred`, as tensors `[B, P, ...]`."""

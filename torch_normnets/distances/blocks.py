@@ -1,6 +1,7 @@
 """Fill a large table piece by piece, and recompute each piece in the backward pass."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -24,7 +25,8 @@ class Piece:
     target: Index
 
 
-Plan = Callable[[], Iterable[tuple[Index, Sequence[Piece]]]]
+Tiles = Iterator[tuple[Index, Sequence[Piece]]]
+Plan = Callable[[], Tiles]
 """Yields each tile of the table with its pieces.
 
 Pieces whose targets are slices cover the tile once. Pieces whose targets are tensors of indices
@@ -32,21 +34,21 @@ come after them, and overwrite those entries.
 """
 
 
-def fill(shape: Sequence[int], plan: Plan, inputs: Sequence[Tensor]) -> Tensor:
-    """Run the plan. Autograd, if it is on, keeps every piece's intermediate values."""
+def fill(
+    shape: Sequence[int], plan: Plan, inputs: Sequence[Tensor], module: nn.Module, recompute: bool
+) -> Tensor:
+    """Run the plan, whose pieces may use the parameters of `module`.
+
+    With `recompute`, autograd keeps only the inputs, and not the pieces' intermediate values.
+    """
+    if recompute and torch.is_grad_enabled():
+        named = dict(module.named_parameters())
+        return _Recompute.apply(shape, plan, module, tuple(named), *inputs, *named.values())
     table = inputs[0].new_empty(shape)
     for tile, pieces in plan():
         for piece in pieces:
             table[tile][piece.target] = piece.compute(*(inputs[i][at] for i, at in piece.reads))
     return table
-
-
-def fill_recomputing(
-    shape: Sequence[int], plan: Plan, inputs: Sequence[Tensor], module: nn.Module
-) -> Tensor:
-    """Run the plan and keep only its inputs. The pieces may use the parameters of `module`."""
-    parameters = dict(module.named_parameters())
-    return _Recompute.apply(shape, plan, module, tuple(parameters), *inputs, *parameters.values())
 
 
 def cover(shape: Sequence[int], block: Sequence[int]) -> Iterator[tuple[slice, ...]]:
@@ -57,6 +59,14 @@ def cover(shape: Sequence[int], block: Sequence[int]) -> Iterator[tuple[slice, .
         return [slice(size * i // parts, size * (i + 1) // parts) for i in range(parts)]
 
     return product(*map(cuts, shape, block))
+
+
+def block_shape(shape: Sequence[int], pairs: int) -> tuple[int, int, int]:
+    """A block of at most `pairs` pairs: square if large, else wide, since rows are vectorised."""
+    _, height, width = shape
+    columns = min(width, pairs, max(min(512, pairs // 16), math.isqrt(pairs), pairs // height))
+    rows = min(height, pairs // columns)
+    return pairs // (rows * columns), rows, columns
 
 
 class _Recompute(Function):
@@ -71,7 +81,7 @@ class _Recompute(Function):
     ) -> Tensor:
         ctx.plan, ctx.module, ctx.names = plan, module, names
         ctx.save_for_backward(*tensors)
-        return fill(shape, plan, [tensor.detach() for tensor in tensors])
+        return fill(shape, plan, [tensor.detach() for tensor in tensors], module, recompute=False)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

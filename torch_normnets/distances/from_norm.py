@@ -29,8 +29,6 @@ class NormDistance(Distance):
         [0.0, 0.0, 0.0]
     """
 
-    _is_linear = True
-
     def __init__(
         self,
         norm: Norm,
@@ -83,6 +81,9 @@ class NormDistance(Distance):
             euclidean=lambda: length(step),
         )
         return zero_where_equal(value, x[:, :, None], y[:, None])
+
+    def _grid_embed(self, points: Tensor, centred: Tensor) -> Tensor:
+        return self.norm.embed(centred)
 
     def _one_way_side(self, embedded: Tensor, centred: Tensor, *, left: bool) -> list[Tensor]:
         side = [self.norm._grid_side(embedded, left=left)]

@@ -7,7 +7,7 @@ prefers. The mean of their norms is a norm, and hedges where the points leave a 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Generator, Tensor
@@ -30,6 +30,8 @@ class Polytopes:
 
     facets: Tensor
     compression: float
+    mirrored: bool = False
+    """Whether they were fitted to the points' mirror images too."""
 
     @property
     def certain(self) -> bool:
@@ -38,8 +40,8 @@ class Polytopes:
 
     @property
     def plausible(self) -> bool:
-        """Whether they fit exactly, with clearly fewer numbers than points."""
-        return self.compression <= _PLAUSIBLE
+        """Even a less economical exact fit is no accident if it holds for mirror images too."""
+        return self.compression <= (_PLAUSIBLE if self.mirrored else _CERTAIN)
 
     def tangents(self, x: Tensor) -> Tensor:
         """The gradient of the mean norm at each point. Its product with the point is the norm."""
@@ -76,7 +78,7 @@ def fit_polytopes(x: Tensor, y: Tensor, symmetric: bool, generator: Generator) -
     plain = None if symmetric else _search(x, y, generator)
     if plain and not 0.25 < plain.compression < math.inf:  # beyond doubt, or not exact
         return plain
-    mirrored = _search(torch.cat([x, -x]), y.repeat(2), generator)
+    mirrored = replace(_search(torch.cat([x, -x]), y.repeat(2), generator), mirrored=True)
     if plain is None or (mirrored.plausible and mirrored.compression <= plain.compression):
         return mirrored
     return plain

@@ -27,7 +27,10 @@ class ConstraintSet(ABC):
 
     @abstractmethod
     def project(self, x: Tensor) -> Tensor:
-        """The point of the set nearest to `x` in Euclidean distance. `x` is left as it is."""
+        """The point of the set nearest to `x` in Euclidean distance. `x` is left as it is.
+
+        Leading axes count points, all of the same set: a call may get only some units of a weight.
+        """
 
     def violation(self, x: Tensor) -> Tensor:
         """The Euclidean distance to the set from each vector, or each matrix, in `x`."""

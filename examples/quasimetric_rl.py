@@ -63,7 +63,9 @@ class QuasimetricRL(L.LightningModule):
         return spread + self.step_cost(overshoot)
 
     def configure_optimizers(self) -> object:
-        optimizer = torch.optim.Adam(self.parameters(), lr=0.2, fused=True)
+        # At the encoder's rate the pooling would turn into a maximum at once, and starve features.
+        slow = {"params": self.distance.parameters(), "lr": 3e-3}
+        optimizer = torch.optim.Adam([{"params": self.encoder.parameters()}, slow], 0.2, fused=True)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.max_steps)
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
@@ -97,7 +99,7 @@ def greedy_steps(world: Tensor, learned: Tensor) -> Tensor:
 def main(argv: Sequence[str] | None = None) -> list[tuple[float, float]]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("outputs/quasimetric_rl"))
-    parser.add_argument("--layouts", type=int, nargs="+", default=[4, 5, 6], help="their seeds")
+    parser.add_argument("--layouts", type=int, nargs="+", default=[7, 8, 9], help="their seeds")
     parser.add_argument("--rooms", type=int, default=3, help="along each side")
     parser.add_argument("--steps", type=int, default=6000)
     args = parser.parse_args(argv)

@@ -28,6 +28,7 @@ def cap_memory():
 
 
 def run(name):
+    torch.manual_seed(0)  # the suite's own seed does not reach this process
     return (JOBS.get(name) or REFUSALS[name][0])()
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from torch_normnets.constraints.selection import Per
+from torch_normnets.constraints.selection import Per, bound_together
 from torch_normnets.constraints.sets import ConstraintSet
 from torch_normnets.constraints.sharding import is_sharded
 from torch_normnets.constraints.weights import Weight
@@ -25,9 +25,9 @@ class Points:
 
     @classmethod
     def of(cls, weights: Sequence[Weight], onto: ConstraintSet, per: Per) -> list["Points"]:
-        if per == "global" and onto.axes > 0 and weights:
-            return [cls(weights, onto, per)]
-        return [cls([weight], onto, per) for weight in weights]
+        # A set of single entries binds no weight to another.
+        batches = bound_together(weights, per if onto.axes > 0 else "tensor")
+        return [cls(members, onto, per) for members in batches]
 
     def chunks(self) -> list["Points"]:
         """The same points as views of a few units each, where units are independent."""

@@ -10,7 +10,7 @@ from torch.optim import SGD, Adagrad, Optimizer, SparseAdam
 
 from torch_normnets.constraints.groups import Groups
 from torch_normnets.constraints.points import Points
-from torch_normnets.constraints.selection import Params, Per, Selection
+from torch_normnets.constraints.selection import Params, Per, Selection, bound_together
 from torch_normnets.constraints.sets import Ball, ConstraintSet, Sphere
 from torch_normnets.constraints.tangent import remove_radial_gradient
 from torch_normnets.constraints.training import TrainedWeights
@@ -83,8 +83,7 @@ class Projector:
     def corrections(self, tensors: dict[Weight, Tensor]) -> dict[Weight, Tensor]:
         """Projected copies of stand-ins for the weights, where they differ beyond rounding."""
         found = {}
-        batches = [list(tensors)] if self.per == "global" else [[weight] for weight in tensors]
-        for batch in batches:
+        for batch in bound_together(list(tensors), self.per):
             copies = [replace(weight, tensor=tensors[weight].detach().clone()) for weight in batch]
             self._project(copies)
             for weight, copy in zip(batch, copies, strict=True):

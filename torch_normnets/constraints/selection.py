@@ -156,6 +156,11 @@ class Selection:
         )
 
 
+def bound_together(weights: Sequence[Weight], per: Per) -> list[Sequence[Weight]]:
+    """The smallest batches of weights that no group reaches beyond."""
+    return [weights] if per == "global" and weights else [[weight] for weight in weights]
+
+
 def _candidates(layer: nn.Module, prefix: str, key_prefix: str) -> Iterator[_Candidate]:
     """Every parameter, and every computed weight, each time that it occurs in the model."""
     own = {name: value for name, value in layer._parameters.items() if value is not None}

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_normnets.constraints.selection import Per
+from torch_normnets.constraints.selection import Per, bound_together
 from torch_normnets.constraints.weights import Weight
 
 
 @torch.no_grad()
 def remove_radial_gradient(weights: Sequence[Weight], per: Per) -> None:
     """Subtract from each group's gradient its part along the group's weights."""
-    for members in [weights] if per == "global" else [[weight] for weight in weights]:
+    for members in bound_together(weights, per):
         moved = [(w, w.masked(), w.tensor.grad) for w in members if w.tensor.grad is not None]
         if not moved:
             continue

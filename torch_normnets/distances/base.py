@@ -121,7 +121,7 @@ class Distance(Head):
     def _one_way(self, x: Tensor, y: Tensor) -> Tensor:
         """The paired distance before this head's options."""
         value = self.pooling(self.components(self.embed(x), self.embed(y)))
-        return zero_where_equal(value, x, y) if self._embeds() else value
+        return zero_where_equal(value, y.detach() - x.detach()) if self._embeds() else value
 
     def _broadcast(self, x: Tensor, y: Tensor) -> Tensor:
         """A block `[B, N, M]` of the table, from the paired call."""

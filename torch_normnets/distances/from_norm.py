@@ -80,7 +80,7 @@ class NormDistance(Distance):
             back=lambda: self.norm._measure(step, -z, self._pool),
             euclidean=lambda: length(step),
         )
-        return zero_where_equal(value, x[:, :, None], y[:, None])
+        return zero_where_equal(value, step)
 
     def _grid_embed(self, points: Tensor, centred: Tensor) -> Tensor:
         return self.norm.embed(centred)

@@ -9,9 +9,9 @@ def centred(points: Tensor) -> Tensor:
     return points - points.detach().nan_to_num(0, 0, 0).mean(1, keepdim=True)
 
 
-def zero_where_equal(values: Tensor, x: Tensor, y: Tensor) -> Tensor:
+def zero_where_equal(values: Tensor, step: Tensor) -> Tensor:
     """A matrix product may round equal rows differently, which would put them a little apart."""
-    return values * (x.detach() - y.detach()).abs_().amax(-1).sign_()
+    return values * step.detach().abs().amax(-1).sign_()
 
 
 def near_pairs(x: Tensor, y: Tensor) -> Tensor:

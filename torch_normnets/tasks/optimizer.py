@@ -17,7 +17,6 @@ _LOSS_GAIN = 1e8
 class _Bases(NamedTuple):
     basis: Basis
     inverse: Basis
-    transposed: Basis
 
 
 class AdamThenLBFGS(Optimizer):
@@ -51,8 +50,7 @@ class AdamThenLBFGS(Optimizer):
         return self.param_groups[0]["steps_taken"] >= self.adam_steps
 
     def set_basis(self, parameter: Tensor, basis: Basis) -> None:
-        forms = basis, basis.inverse(), basis.transposed()
-        self._bases[parameter] = _Bases(*(form.to(parameter) for form in forms))
+        self._bases[parameter] = _Bases(basis.to(parameter), basis.inverse().to(parameter))
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -108,9 +106,9 @@ class AdamThenLBFGS(Optimizer):
     def _pull_gradients(self, gain: float) -> None:
         for parameter, shadow in zip(self._parameters, self._shadows, strict=True):
             grad, known = parameter.grad, self._bases.get(parameter)
-            shadow.grad = (
-                None if grad is None else gain * (grad @ known.transposed if known else grad)
-            )
+            if grad is not None and known:
+                grad = grad @ known.basis.transposed()
+            shadow.grad = None if grad is None else gain * grad
 
     @torch.no_grad()
     def _push(self) -> None:

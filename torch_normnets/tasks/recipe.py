@@ -56,7 +56,7 @@ def plan(head: nn.Module, x: Tensor, target: Tensor, is_whole: bool, use_polytop
     label_scale = target.square().mean().sqrt().item()
     matrix = whitening(x)
     held = (x, target) if is_whole else (None, None)
-    recipe = Recipe(label_scale, matrix.transposed(label_scale), *held)
+    recipe = Recipe(label_scale, matrix.transposed().scaled(label_scale), *held)
     if not (use_polytopes and isinstance(head, Norm) and x.shape[1] <= polytopes.MAX_DIM):
         return recipe
     is_polyhedral = type(head) is PolyhedralNorm

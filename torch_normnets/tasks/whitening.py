@@ -24,8 +24,11 @@ class Basis:
     def inverse(self) -> "Basis":
         return Basis(1 / self.matrix if self.matrix.ndim == 1 else self.matrix.inverse())
 
-    def transposed(self, gain: float = 1.0) -> "Basis":
-        return Basis(gain * self.matrix.t())
+    def transposed(self) -> "Basis":
+        return Basis(self.matrix.t())
+
+    def scaled(self, gain: float) -> "Basis":
+        return Basis(gain * self.matrix)
 
     def to(self, like: Tensor) -> "Basis":
         return Basis(self.matrix.to(like))

@@ -7,6 +7,7 @@ NAMES = (
     "architectures",
     "interfaces",
     "budgets",
+    "operations",
     "lagrange",
     "hulls",
     "graphs",

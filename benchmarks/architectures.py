@@ -1,14 +1,14 @@
 """The share of a training step that the callbacks add, on unedited real architectures."""
 
+import argparse
 import statistics
-import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 
 import torch
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from benchmarks.digits import silent_trainer
 from benchmarks.timing import ms, once, parser, peer, row, table
 from torch_normnets.callbacks import MaxNorm, NormBudget
 
@@ -59,43 +59,41 @@ def build(name: str, tiny: bool) -> tuple[Task, Tensor]:
     return Task(net, lambda net, x: net(x, labels=(x[:, 0, 0, 0] > 0).long()).loss), images
 
 
-class Stopwatch(Callback):
-    """Times each step, and the part of it that is spent in another callback.
+def step_times(name: str, args: argparse.Namespace, *makers: Callable[[], list]) -> list[float]:
+    """Median seconds of a whole training step under each list of callbacks, taking turns."""
+    task, batch = build(name, args.quick)
+    optimizer, batch = task.to(args.device).configure_optimizers(), batch.to(args.device)
+    is_gpu, rounds = args.device != "cpu", []
+    batch = torch.cat([batch] * 8) if is_gpu else batch
+    burst = 10 if is_gpu and not args.quick else 1  # a GPU's queue is part of what is measured
 
-    A difference between two runs would drown in noise at these shares.
-    """
+    def steps() -> None:
+        for _ in range(burst):
+            optimizer.zero_grad()
+            with torch.autocast(args.device, torch.bfloat16, enabled=is_gpu):
+                loss = task.training_step(batch, 0)
+            loss.backward()
+            optimizer.step()
 
-    def __init__(self, watched: Callback) -> None:
-        self.steps: list[tuple[float, float]] = []
-        for hook in ("on_before_optimizer_step", "after_step"):
-            setattr(watched, hook, self._timed(getattr(watched, hook)))
+    def timed(make: Callable[[], list]) -> float:
+        with ExitStack() as stack:
+            for callback in make():
+                stack.enter_context(callback.attach(task, optimizer, steps=1))
+            once(steps)
+            return once(steps) / burst
 
-    def _timed(self, hook: Callable[..., None]) -> Callable[..., None]:
-        def run(*args: object) -> None:
-            once(lambda: None)  # lets a GPU finish the work that came before
-            self.inside += once(lambda: hook(*args))
-
-        return run
-
-    def on_train_batch_start(self, *_: object) -> None:
-        self.start, self.inside = time.perf_counter(), 0.0
-
-    def on_train_batch_end(self, *_: object) -> None:
-        self.steps.append((time.perf_counter() - self.start - self.inside, self.inside))
+    for _ in range(1 if args.quick else 9 if is_gpu else 3):
+        rounds.append([timed(make) for make in makers])
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parser(__doc__).parse_args(argv)
-    table("Time added to a step, with limits that bind", "model", "step", "MaxNorm", "NormBudget")
+    limits = {"MaxNorm": lambda: [MaxNorm(0.3)], "NormBudget": lambda: [NormBudget(10.0)]}
+    table("Time added to a step, with limits that bind", "model", "step", *limits)
     for name in ("GPT-2", "ResNet", "LSTM") if peer("transformers") else ("LSTM",):
-        cells = []
-        for callback in (MaxNorm(0.3), NormBudget(10.0)):
-            task, batch = build(name, args.quick)
-            watch = Stopwatch(callback)
-            silent_trainer(callback, watch, accelerator=args.device).fit(task, iter([batch] * 5))
-            step, added = map(statistics.median, zip(*watch.steps[2:], strict=True))
-            cells.append(f"{ms(added)}, {added / step:.1%}")
-        row(name, ms(step), *cells)
+        alone, *limited = step_times(name, args, list, *limits.values())
+        row(name, ms(alone), *(f"{ms(t - alone)}, {t / alone - 1:.1%}" for t in limited))
 
 
 if __name__ == "__main__":

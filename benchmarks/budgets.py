@@ -1,67 +1,97 @@
-"""Does NormBudget need tuning? Its defaults over a grid, beside the best fixed rate."""
+"""Does NormBudget reach the constrained optimum under Adam? Projected SGD is the reference."""
 
+import math
 from collections.abc import Sequence
-from functools import partial
 from itertools import product
+from typing import NamedTuple
 
 import torch
+from torch import nn
 
-from benchmarks.digits import MODELS, Classifier, batches, silent_trainer
+from benchmarks.digits import Classifier, batches
 from benchmarks.timing import geometric_mean, parser, row, table
-from torch_normnets.callbacks import NormBudget
+from torch_normnets.callbacks import MaxNorm, NormBudget
 
-SHARES = (0.3, 0.5, 0.8)
-RATES = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
+LIMITS = {
+    "global 8": {"max_value": 8.0, "per": "global"},
+    "1.5 for each unit": {"max_value": 1.5, "per": "unit"},
+    "L1, global 100": {"max_value": 100.0, "per": "global", "p": 1},
+    "L1, 4 for each unit": {"max_value": 4.0, "per": "unit", "p": 1},
+}
+RATES = {"SGD": (0.02, 0.05, 0.2), "Adam": (3e-3, 1e-2, 3e-2)}
+
+
+class Result(NamedTuple):
+    loss: float
+    zeros: float
+    """The share of the weights that are exactly zero."""
+    excess: float
+    """The most that a norm was over the limit after any step, once all had been inside."""
+    inside_from: float
+
+
+def best(name: str, limit: dict, kind: type, method: str, steps: int, device: str) -> Result:
+    """The lowest loss over the optimizer's rates, with the worst excess of any."""
+    runs = [trained(name, limit, kind, method, lr, steps, device) for lr in RATES[method]]
+    return min(runs)._replace(excess=max(run.excess for run in runs))
 
 
 def trained(
-    device: str, steps: int, name: str, optimizer: str, scale: float, *budget: NormBudget
-) -> Classifier:
-    model = Classifier(name, optimizer, scale)
-    silent_trainer(*budget, accelerator=device).fit(model, batches(steps))
-    return model
+    name: str, limit: dict, kind: type, method: str, lr: float, steps: int, device: str
+) -> Result:
+    """The rate falls to zero, so that noise does not count."""
+    model = Classifier(name).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), lr, fused=True)
+    if method == "SGD":
+        optimizer = torch.optim.SGD(model.parameters(), lr, momentum=0.9)
+    schedule, ratios = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps), []
+    with kind(**limit).attach(model, optimizer, steps=steps):
+        for batch in batches(steps, 256):
+            optimizer.zero_grad()
+            model.training_step([part.to(device) for part in batch], 0).backward()
+            optimizer.step()
+            schedule.step()
+            ratios.append(largest_norm(model, limit) / limit["max_value"])
+    first = next((t for t, ratio in enumerate(ratios) if ratio <= 1 + 1e-6), math.inf)
+    zeros = nn.utils.parameters_to_vector(model.weights()).eq(0).float().mean().item()
+    excess = max(ratios[min(first, steps - 1) :]) - 1
+    return Result(model.cpu().loss(), zeros, excess, first / steps)
 
 
-def norm(model: Classifier) -> float:
-    return torch.cat([weight.flatten() for weight in model.weights()]).norm().item()
+def largest_norm(model: Classifier, limit: dict) -> float:
+    p = limit.get("p", 2)
+    units = torch.cat([weight.flatten(1).double().norm(p, dim=1) for weight in model.weights()])
+    return (units.max() if limit["per"] == "unit" else units.norm(p)).item()
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parser(__doc__).parse_args(argv)
     torch.set_num_threads(1)
-    steps, names, scales = (1000, list(MODELS), (1, 1e-3, 1e3))
-    if args.quick:
-        steps, names, scales = 5, names[:1], (1,)
+    steps, names = (5, ["MLP"]) if args.quick else (1500, ["linear", "MLP", "CNN"])
     table(
-        f"NormBudget after {steps:,} steps on digits. Budgets are shares of the free run's norm.",
-        *("model", "budget", "worst miss over loss scales", "loss"),
-        *("best fixed rate", "its miss", "its loss"),
+        f"Training loss on digits after {steps:,} steps, and for L1 the share of zeros.",
+        *(
+            "model",
+            "limit",
+            "projected SGD",
+            "projected Adam",
+            "NormBudget, Adam",
+            "ratio",
+        ),
     )
-    train = partial(trained, args.device, steps)
-    misses, loss_ratios, unchanged = [], [], []
-    for name, optimizer in product(names, ("SGD", "Adam")):
-        free = train(name, optimizer, 1)
-        idle = train(name, optimizer, 1, NormBudget(1.01 * norm(free)))
-        unchanged.append(all(map(torch.equal, free.parameters(), idle.parameters())))
-        for share in SHARES:
-            limit = share * norm(free)
-            ours = [train(name, optimizer, scale, NormBudget(limit)) for scale in scales]
-            misses += [abs(norm(model) / limit - 1) for model in ours]
-            # Rates are swept at scale 1 only: the best for another scale is a multiple of this one.
-            swept = {lr: train(name, optimizer, 1, NormBudget(limit, lr=lr)) for lr in RATES}
-            kept = {lr: model.loss() for lr, model in swept.items() if norm(model) <= 1.01 * limit}
-            best = ["none keeps the budget", "", ""]
-            if kept:
-                rate = min(kept, key=kept.__getitem__)
-                loss_ratios.append(ours[0].loss() / kept[rate])
-                best = [f"{rate:g}", f"{norm(swept[rate]) / limit - 1:+.2%}", f"{kept[rate]:.4f}"]
-            worst = f"{max(misses[-len(scales) :]):.2%}"
-            row(f"{name}, {optimizer}", share, worst, f"{ours[0].loss():.4f}", *best)
-    print(f"\nWithin 1% of the budget: {sum(miss <= 0.01 for miss in misses)} of {len(misses)}.")
-    print(f"Bit for bit unchanged by a budget 1% above need: {sum(unchanged)} of {len(unchanged)}.")
-    if loss_ratios:
-        mean, worst = geometric_mean(loss_ratios), max(loss_ratios)
-        print(f"Loss over the best fixed rate's: {mean:.3f} in the mean, {worst:.3f} at worst.")
+    results = []
+    for name, (label, limit) in product(names, LIMITS.items()):
+        methods = (MaxNorm, "SGD"), (MaxNorm, "Adam"), (NormBudget, "Adam")
+        sgd, adam, ours = (best(name, limit, *method, steps, args.device) for method in methods)
+        cells = [
+            f"{r.loss:.3f}" + (f", {r.zeros:.0%}" if "p" in limit else "")
+            for r in (sgd, adam, ours)
+        ]
+        row(name, label, *cells, f"{ours.loss / sgd.loss:.2f}")
+        results.append((ours.loss / sgd.loss, ours.excess, ours.inside_from))
+    ratios, excesses, starts = zip(*results, strict=True)
+    print(f"\nLoss over projected SGD's: {geometric_mean(ratios):.3f}, at worst {max(ratios):.3f}.")
+    print(f"Inside after {max(starts):.1%} of a run at most, then over by {max(excesses):.0e}.")
 
 
 if __name__ == "__main__":

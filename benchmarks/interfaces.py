@@ -28,7 +28,7 @@ def import_time() -> float:
 
 class Constrained(Classifier):
     def __init__(self) -> None:
-        super().__init__("MLP", "Adam")
+        super().__init__("MLP")
         self.limit = tn.LagrangeConstraint(min_value=1.0)
 
     def training_step(self, batch: tuple, batch_idx: int) -> torch.Tensor:
@@ -38,12 +38,12 @@ class Constrained(Classifier):
 
 def in_trainer(steps: int, device: str, *chosen: Callback) -> Work:
     dual = any(isinstance(callback, callbacks.DualAscent) for callback in chosen)
-    model = Constrained() if dual else Classifier("MLP", "Adam")
+    model = Constrained() if dual else Classifier("MLP")
     return lambda: silent_trainer(*chosen, accelerator=device).fit(model, batches(steps))
 
 
 def in_plain_loop(steps: int, device: str, feature: str) -> Work:
-    model = Constrained() if feature == "LagrangeConstraint" else Classifier("MLP", "Adam")
+    model = Constrained() if feature == "LagrangeConstraint" else Classifier("MLP")
     optimizer = model.to(device).configure_optimizers()
     if feature == "constrain":
         tn.constrain(model, optimizer, Ball(0.5))
@@ -73,7 +73,7 @@ def steps_of_a_tiny_model(steps: int, device: str) -> None:
         "+ LagrangeConstraint": loop("LagrangeConstraint"),
     }
     table("One step of a 64-64-10 network, where fixed costs are all that shows", "loop", "time")
-    for name, seconds in zip(work, race(*work.values(), seconds=0.02 * steps), strict=True):
+    for name, seconds in zip(work, race(*work.values(), seconds=0.15 * steps), strict=True):
         row(name, ms(seconds / steps))
 
 
@@ -121,7 +121,7 @@ def features(device: str) -> dict[str, tuple[int, Callable[[int], Work]]]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parser(__doc__).parse_args(argv)
-    steps_of_a_tiny_model(2 if args.quick else 300, args.device)
+    steps_of_a_tiny_model(2 if args.quick else 200, args.device)
     table("Other features", "feature, unit of size", "size", "time", "at ten times the size")
     for name, (usual, make) in features(args.device).items():
         size = max(1, usual // 500) if args.quick else usual

@@ -1,12 +1,12 @@
-"""The cost of MaxNorm beside the usual hook and Keras's formula, and that of the other sets."""
+"""The cost of MaxNorm beside the two usual hooks, and that of the other sets."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from benchmarks.digits import silent_trainer
-from benchmarks.timing import ms, parser, race, ratio, row, table
+from benchmarks.operations import Still
+from benchmarks.timing import ms, parser, race, row, table
 from torch_normnets import constraints
 from torch_normnets.callbacks import MaxNorm, Projection
 
@@ -20,12 +20,19 @@ def layers(shapes: Sequence[tuple[int, int]], share: float, device: str) -> nn.M
     return model
 
 
-def attached(model: nn.Module, callback: Projection) -> Callable[[], None]:
+def attached(model: nn.Module, callback: MaxNorm | Projection) -> Callable[[], None]:
     """All that the callback does for one step, without the step."""
-    trainer, optimizer = silent_trainer(), torch.optim.SGD(model.parameters())
-    trainer.strategy.optimizers = [optimizer]
-    callback.on_fit_start(trainer, model)
-    return lambda: callback.after_step(optimizer)
+    optimizer, weights = Still(model.parameters()), list(model.parameters())
+    originals = [weight.detach().clone() for weight in weights]
+    weights[0].grad = torch.zeros_like(weights[0])
+    callback.attach(model, optimizer)
+    torch._foreach_copy_(weights, originals)
+    return optimizer.step
+
+
+def in_place(weights: Sequence[Tensor]) -> None:
+    for weight in weights:
+        weight.renorm_(2, 0, 1.0)
 
 
 def usual_hook(weights: Sequence[Tensor]) -> None:
@@ -33,26 +40,27 @@ def usual_hook(weights: Sequence[Tensor]) -> None:
         weight.copy_(torch.renorm(weight, 2, 0, 1.0))
 
 
-def keras_formula(weights: Sequence[Tensor]) -> None:
-    for weight in weights:
-        norms = weight.square().sum(1, keepdim=True).sqrt()
-        weight.copy_(weight * (norms.clamp(0, 1.0) / (1e-7 + norms)))
-
-
 @torch.no_grad()
 def max_norm(name: str, shapes: Sequence[tuple[int, int]], share: float, device: str) -> None:
     model = layers(shapes, share, device)
     weights = list(model.parameters())
     originals = [weight.clone() for weight in weights]
+    idle = Still(weights)  # every contender pays for the call of an optimizer's step
     *times, read = race(
         attached(model, MaxNorm(1.0)),
-        lambda: usual_hook(weights),
-        lambda: keras_formula(weights),
+        lambda: (idle.step(), in_place(weights)),
+        lambda: (idle.step(), usual_hook(weights)),
         lambda: [weight.sum() for weight in weights],
         before=lambda: torch._foreach_copy_(weights, originals),
         seconds=1.5,
     )
-    row(name, f"{share:.0%}", *map(ms, times), ratio(times), f"{times[0] / read:.1f}")
+    row(
+        name,
+        f"{share:.0%}",
+        *map(ms, times),
+        f"{times[0] / times[1]:.2f}",
+        f"{times[0] / read:.1f}",
+    )
 
 
 @torch.no_grad()
@@ -84,7 +92,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         "200 of mixed shapes": [(8 + i % 90, 16 + 7 * i % 110) for i in range(200)],
         "1 of 250,000 × 100": [(250_000, 100)],
     }
-    columns = ("MaxNorm", "renorm hook", "Keras's formula", "speed-up", "reads of the weights")
+    columns = (
+        "MaxNorm",
+        "`renorm_`",
+        "`copy_(renorm)`",
+        "ours over `renorm_`",
+        "reads of the weights",
+    )
     table("Max-norm after one step", "tensors", "units too long", *columns)
     for name, shapes in ({"tiny": [(4, 4)]} if args.quick else cases).items():
         for share in (0.05, 1.0):

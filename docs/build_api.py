@@ -13,8 +13,12 @@ MEMBERS = {
     "AxiomReport": ("ok",),
     "ConcaveDistance": ("lines",),
     "ConstraintSet": ("project", "violation"),
-    "LagrangeConstraint": ("forward", "step", "discard", "multiplier"),
-    "NormBudget": ("multiplier",),
+    "LagrangeConstraint": ("forward", "step", "discard", "multiplier", "violation", "satisfied"),
+    "Handle": ("remove", "curves", "state_dict", "load_state_dict"),
+    "MaxNorm": ("max_value", "attach"),
+    "NormBudget": ("max_value", "multiplier", "violation", "satisfied"),
+    "NormPenalty": ("strength",),
+    "Projection": ("onto",),
     "HullDataModule": ("true_norm",),
     "GraphDataModule": ("from_csv", "node_index", "distance"),
     "GraphDistance": ("forward", "from_state_dict"),
@@ -28,7 +32,7 @@ def call(name: str, thing: object) -> str:
     kept = [
         p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"
     ]
-    if inspect.isclass(thing) and thing.__init__ is object.__init__:
+    if inspect.isclass(thing) and (thing.__init__ is object.__init__ or name == "Handle"):
         kept = []
     return name + str(inspect.Signature(kept))
 

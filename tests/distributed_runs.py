@@ -1,11 +1,13 @@
-"""Two-process fits, each checked against one process on the joint batch. Run as a script."""
+"""Fits in several processes, each checked against one on the joint batch. Run as a script."""
 
+import math
+import os
 import sys
 
 import torch
 from lightning.pytorch import strategies
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint
-from torch import distributed
+from torch import distributed, nn
 from torch.distributed import fsdp
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
@@ -22,7 +24,7 @@ from torch_normnets.callbacks import (
     Projection,
 )
 from torch_normnets.constraints import Sphere
-from torch_normnets.constraints.sharding import gathered
+from torch_normnets.constraints.weights.sharding import gathered
 from torch_normnets.datamodules import GraphDataModule, HullDataModule
 from torch_normnets.diagnostics import Distortion, RelativeError, TriangleViolations
 from torch_normnets.tasks import GraphDistance, NormRegression
@@ -43,8 +45,8 @@ class Sharded(InOrder):
             fsdp.fully_shard(part, mesh=self.device_mesh["data_parallel"])
 
 
-def strategy(name):
-    return strategies.ModelParallelStrategy(2, 1) if name == "fsdp2" else name
+def strategy(name, **options):
+    return strategies.ModelParallelStrategy(2, 1, **options) if name == "fsdp2" else name
 
 
 def whole(model):
@@ -55,7 +57,7 @@ def whole(model):
 
 def all_at_once(model_class, *extra, ckpt_path=None, **options):
     model = model_class(LagrangeConstraint(max_value=0.05))
-    budget = NormBudget(0.4, per="unit")
+    budget = NormBudget(0.8, p=1, per="unit", params="last.*")
     callbacks = [
         budget,
         MaxNorm(0.7, params="last.*", dim=1),
@@ -64,10 +66,12 @@ def all_at_once(model_class, *extra, ckpt_path=None, **options):
         NormPenalty(0.01, p=1),
         ParameterNormMonitor(),
         DualAscent(),
+        Callback(),  # any callback of the user's may replace weights
     ]
     options = {"max_epochs": 2, "enable_checkpointing": bool(extra), **options}
     data = batches() if model_class is Regression else None
-    fitter = trainer(*callbacks, *extra, logger=Recorder(), log_every_n_steps=3, **options)
+    logger = os.environ.get("LOCAL_RANK", "0") == "0" and Recorder()
+    fitter = trainer(*callbacks, *extra, logger=logger, log_every_n_steps=3, **options)
     fitter.fit(model, data, ckpt_path=ckpt_path)
     return dict(whole(model).state_dict()), budget.multiplier
 
@@ -94,7 +98,79 @@ def check_callbacks(name):
     resumed = all_at_once(model_class, ckpt_path=path, strategy=strategy(name), devices=2)
     assert_same_on_both_ranks(unbroken)
     assert_close(resumed, unbroken)
+    if name == "fsdp2":
+        saver, one_file = (
+            ModelCheckpoint("file", "{epoch}", save_top_k=-1),
+            {"save_distributed_checkpoint": False},
+        )
+        all_at_once(model_class, saver, strategy=strategy(name, **one_file), devices=2)
+        path = "file/epoch=0.ckpt"
+        assert_close(
+            all_at_once(model_class, ckpt_path=path, strategy=strategy(name), devices=2), unbroken
+        )
     return unbroken
+
+
+def check_absent_and_indexed_entries():
+    rank = distributed.get_rank()
+    for size in (5, 10_000):
+        constraint = LagrangeConstraint(max_value=0, shape=size, lr=1)
+        values, rows, weights = [([1.0, 2.0], [3, 0], [1, 1]), ([5.0], [3], [3])][rank]
+        constraint(torch.tensor(values), index=rows, weight=torch.tensor(weights))
+        constraint.step()
+        if rank:  # the other has no call at all
+            constraint(torch.tensor([7.0]), index=[1])
+        constraint.step()
+        assert constraint.multiplier[:5].tolist() == [2, 7, 0, 4, 0]
+
+
+def check_shards():
+    """FSDP2 over tensor parallelism, with uneven shards, against the whole model."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import parallel
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    plan = {"0": parallel.ColwiseParallel(), "1": parallel.RowwiseParallel()}
+
+    def run(make, is_sharded):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(5, 8), nn.Linear(8, 3), nn.Linear(3, 1))
+        model.up, model.whole = nn.ConvTranspose1d(6, 3, 2, groups=3), nn.Linear(2, 2)
+        x, callback = torch.randn(4, 5), make()
+        if is_sharded:
+            parallel.parallelize_module(model, mesh["tensor"], plan)
+            for layer in (*model[:3], model.up):
+                fsdp.fully_shard(layer, mesh=mesh["data"])
+        optimizer = torch.optim.SGD(model.parameters(), 0.3, foreach=False)
+        with callback.attach(model, optimizer, steps=10) as handle:
+            for _ in range(4):
+                optimizer.zero_grad()
+                outputs = (
+                    model[2](model[1](model[0](x))),
+                    model.up(x.T[:, :2].repeat(2, 1)[:6]),
+                    model.whole(x[:, :2]),
+                )
+                sum((y - 3).square().mean() for y in outputs).backward()
+                with CommDebugMode() as calls:
+                    optimizer.step()
+            curves = handle.curves()
+        return {name: gathered(x) for name, x in model.state_dict().items()}, curves, calls
+
+    for make, collectives in [
+        (lambda: MaxNorm(0.5), 1),
+        (lambda: MaxNorm(0.5, dim=1), 1),
+        (lambda: MaxNorm(1.0, per="tensor"), 1),
+        (lambda: MaxNorm(2.0, per="global"), 1),
+        (lambda: MaxNorm(0.2, p=math.inf), 0),
+        (lambda: Projection(Sphere(1.0)), 1),
+        (lambda: NormBudget(2.0), 2),  # one for the gradient, and one after the step
+        (lambda: NormBudget(1.0, p=1, per="unit"), 2),
+        (lambda: MaxNorm(1.0, p=1), None),
+    ]:
+        *sharded, calls = run(make, True)
+        assert_close(sharded, list(run(make, False)[:2]), **CLOSE)
+        assert collectives in (None, calls.get_total_counts())
 
 
 def check_metrics_and_data():
@@ -140,14 +216,20 @@ CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    expected = all_at_once(Regression)
-    if sys.argv[1] == "ddp_spawn":
+    if sys.argv[1] == "shards":
+        distributed.init_process_group("gloo")
+        check_shards()
+        distributed.destroy_process_group()
+    elif sys.argv[1] == "ddp_spawn":
+        expected = all_at_once(Regression)
         # Weights and multipliers must come back to the parent.
         assert_close(all_at_once(InOrder, strategy="ddp_spawn", devices=2), expected, **CLOSE)
     else:
+        expected = all_at_once(Regression)
         for name in sys.argv[1:]:
             if name != "fsdp2" or can_shard_on_cpus():
                 assert_close(check_callbacks(name), expected, **CLOSE)
+        check_absent_and_indexed_entries()
         check_metrics_and_data()
         check_tasks()
         distributed.destroy_process_group()

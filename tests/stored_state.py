@@ -29,10 +29,10 @@ def outputs(name, head):
     return (head(POINTS) if name.startswith("norm/") else head.pairwise(*POINTS)).detach()
 
 
-def constrained_run(lr, epochs, **resume):
+def constrained_run(lr, epochs, max_steps=-1, **resume):
     model = Regression(tn.LagrangeConstraint(max_value=0.05, lr=lr))
     budgets = [NormBudget(1.0, lr=lr), NormBudget(0.4, per="unit", params="first.*", lr=lr)]
-    fitter = trainer(*budgets, DualAscent(), max_epochs=epochs)
+    fitter = trainer(*budgets, DualAscent(), max_epochs=epochs, max_steps=max_steps)
     fitter.fit(model, batches(), **resume)
     multipliers = [holder.multiplier for holder in (*budgets, model.constraint)]
     return fitter, {"multipliers": multipliers, "weight": model.first.weight.detach()}
@@ -58,7 +58,8 @@ def save_constrained(lr):
     def save(path):
         fitter, saved = constrained_run(lr, 1)
         fitter.save_checkpoint(path)
-        torch.save({"saved": saved, "resumed": constrained_run(lr, 2)[1]}, path.with_suffix(".pt"))
+        resumed = constrained_run(lr, 2, ckpt_path=path)[1]
+        torch.save({"saved": saved, "resumed": resumed}, path.with_suffix(".pt"))
 
     return save
 
@@ -80,6 +81,7 @@ if __name__ == "__main__":
         "heads.pt": save_heads,
         "fixed_rate.ckpt": save_constrained(0.05),
         "automatic.ckpt": save_constrained("auto"),
+        "automatic_2.ckpt": save_constrained("auto"),
         "norm_task.ckpt": save_norm_task,
         "graph.pt": save_graph,
     }.items():

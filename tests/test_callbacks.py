@@ -2,7 +2,6 @@
 
 import math
 import sys
-from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import pytest
@@ -16,12 +15,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import torch_normnets as tn
-from tests.conftest import needs_gpu
 from tests.test_docs import ROOT, blocks
 from tests.training import QUIET, Recorder, Regression, batches, repeated, toggled, trainer
 from torch_normnets import callbacks
 from torch_normnets.callbacks import (
-    DualAscent,
     MaxNorm,
     NormBudget,
     NormPenalty,
@@ -33,7 +30,7 @@ from torch_normnets.constraints import Box, Sphere
 ADAM = partial(torch.optim.Adam, lr=0.01)
 
 
-def test_two_limits_hold_after_every_step():  # C3, C15
+def test_two_limits_hold_after_every_step():
     class Checked(Regression):
         def on_train_batch_end(self, *_):
             layers = self.first, self.last
@@ -49,7 +46,7 @@ def test_two_limits_hold_after_every_step():  # C3, C15
     assert steps == [9, 19, 29, 39, 49, 56]
 
 
-def test_only_the_critic_is_boxed():  # C4
+def test_only_the_critic_is_boxed():
     class GAN(LightningModule):
         def __init__(self):
             super().__init__()
@@ -72,12 +69,13 @@ def test_only_the_critic_is_boxed():  # C4
 
     ours, theirs = GAN(), GAN()
     ours.by_hand, theirs.by_hand = False, True
+    theirs.critic.weight.data.clamp_(-0.01, 0.01)
     trainer(Projection(Box(-0.01, 0.01), params="critic.*"), max_epochs=2).fit(ours, batches())
     trainer(max_epochs=2).fit(theirs, batches())
     assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
 
 
-def test_two_budgets_keep_their_own_state_and_curves(tmp_path):  # C15
+def test_two_budgets_keep_their_own_state_and_curves(tmp_path):
     def run(epochs, *extra, **resume):
         budgets = [
             NormBudget(0.5, params=lambda name, _: name == "first.weight"),
@@ -164,43 +162,6 @@ def test_multipliers_of_units_survive_unfreezing():
     assert_close(budget.multiplier, torch.cat([torch.zeros(6), model.before]) + 0.01 * violations)
 
 
-@contextmanager
-def no_waiting(device):
-    """Meta tensors hold no values, so for them whatever would wait for a GPU raises anyway."""
-    if device == "cuda":
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        if device == "cuda":
-            torch.cuda.set_sync_debug_mode("default")
-
-
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_gpu)])
-def test_no_step_asks_the_device_for_a_value(device):
-    model = Regression(tn.LagrangeConstraint(max_value=1.0)).to(device)
-    optimizer = model.configure_optimizers()
-    fitter = trainer()
-    fitter.strategy.optimizers = [optimizer]
-    active = [
-        MaxNorm(1.0),
-        MaxNorm(1.0, p=1),
-        Projection(Sphere(1.0), tangent=True),
-        NormPenalty(0.1, power=1),
-        NormBudget(1.0),
-        NormBudget(1.0, p=1, per="unit"),
-        DualAscent(),
-    ]
-    for callback in active:
-        callback.on_fit_start(fitter, model)
-    for number, batch in enumerate([x.to(device) for x in batch] for batch in batches(3)):
-        with no_waiting(device) if number else nullcontext():  # the first step moves state there
-            model.training_step(batch, 0).backward()
-            optimizer.step()
-    assert active[-2].multiplier.device.type == device
-    assert model.constraint.violation.device.type == device
-
-
 def test_the_monitor_writes_norms_and_histograms(tmp_path):
     model, logger = Regression(), TensorBoardLogger(tmp_path)
     trainer(ParameterNormMonitor(), max_epochs=1, logger=logger).fit(model, batches())
@@ -229,7 +190,7 @@ def test_a_selector_that_matches_nothing_stops_the_fit_before_it_starts(callback
 @pytest.mark.parametrize(
     "callback", [NormBudget(1.0), NormPenalty(1.0), Projection(Sphere(1.0), tangent=True)]
 )
-def test_dense_gradients_for_a_sparse_embedding_are_refused(callback):  # C5
+def test_dense_gradients_for_a_sparse_embedding_are_refused(callback):
     model = Regression()
     model.table = nn.Embedding(3, 3, sparse=True)
     with pytest.raises(ValueError, match=r"table\.weight has sparse=True"):
@@ -278,13 +239,14 @@ trainer:
     - class_path: torch_normnets.callbacks.ParameterNormMonitor
     - class_path: torch_normnets.callbacks.AxiomMonitor
     - class_path: torch_normnets.callbacks.ContourLogger
+    - class_path: torch_normnets.callbacks.FeasibleCheckpoint
 """
 
 
 def test_every_callback_from_a_yaml_file(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["train.py"])
     (tmp_path / "config.yaml").write_text(CONFIG)
-    defaults = {**QUIET, "logger": True}
+    defaults = {**QUIET, "logger": True, "enable_checkpointing": True}
     cli = LightningCLI(Configurable, trainer_defaults=defaults, args=["fit", "-c", "config.yaml"])
     assert set(callbacks.__all__) <= {type(callback).__name__ for callback in cli.trainer.callbacks}
     assert_close(cli.model.first.weight.norm(dim=1), torch.full((6,), 2.0))

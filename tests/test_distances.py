@@ -18,7 +18,7 @@ from torch_normnets.distances import nearest
 
 @pytest.mark.parametrize("name", REPRESENTATIVES)
 @pytest.mark.parametrize("direction", ["from", "to"])
-def test_topk_equals_sorting_the_table(name, direction, monkeypatch, device):  # H5
+def test_topk_equals_sorting_the_table(name, direction, monkeypatch, device):
     monkeypatch.setattr(nearest, "TILE_QUERIES", 2)
     monkeypatch.setattr(nearest, "TILE_GALLERY", 7)
     head = DISTANCES[name](device=device)
@@ -32,7 +32,7 @@ def test_topk_equals_sorting_the_table(name, direction, monkeypatch, device):  #
     assert torch.autograd.grad(values.sum(), x)[0].isfinite().all()
 
 
-def test_the_two_directions_differ():  # H5
+def test_the_two_directions_differ():
     head, query, gallery = tn.IQE(1), torch.zeros(1, 1), torch.tensor([[1.0], [-1.0]])
     assert head.topk(query, gallery, k=1).indices.item() == 1
     assert head.topk(query, gallery, k=1, direction="to").indices.item() == 0
@@ -52,7 +52,7 @@ def test_blocks_on_a_gpu_are_few_and_fit_a_small_card(name):
     assert_close(table[:9], head(x[:9, None], x), rtol=1e-4, atol=1e-4)
 
 
-def test_every_piece_of_a_fresh_concave_distance_gets_a_gradient():  # H8
+def test_every_piece_of_a_fresh_concave_distance_gets_a_gradient():
     for norm in (tn.DeepNorm(16), tn.WideNorm(16), tn.MahalanobisNorm(16)):
         head = tn.ConcaveDistance(norm)
         head(*torch.randn(2, 512, 16)).sum().backward()

@@ -16,6 +16,8 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_snippets_run_in_order(page):
+    if page.name == "weights.md":
+        pytest.importorskip("accelerate")  # for Hugging Face's Trainer
     namespace = {"__name__": "snippet"}
     for number, code in enumerate(blocks(page, "python"), 1):
         exec(compile(code, f"{page.name}, snippet {number}", "exec"), namespace)

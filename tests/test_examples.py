@@ -11,6 +11,7 @@ from examples import (
     quasimetric_rl,
     retrieval,
     road_distances,
+    sparsity,
 )
 
 
@@ -18,7 +19,7 @@ def test_demo(tmp_path, capsys):
     limited, errors = demo.main(["--out", "out", "--digit-epochs", "12", "--hull-epochs", "30"])
     assert min(accuracy for accuracy, _, _ in limited.values()) > 0.9
     assert limited["MaxNorm"][1] == pytest.approx(demo.UNIT_LIMIT, rel=1e-5)
-    assert limited["NormBudget"][2] == pytest.approx(demo.BUDGET, rel=0.01)
+    assert limited["NormBudget"][2] == pytest.approx(demo.BUDGET, rel=1e-5)
     assert errors["Polyhedral"] < 1e-5 < 1e-3 < errors["Mahalanobis"]
     assert "tensorboard --logdir out/tensorboard" in capsys.readouterr().out
     assert (tmp_path / "out/contours.png").exists()
@@ -68,6 +69,13 @@ def test_quasimetric_rl():
     )
     assert success > 0.9
     assert detour < 0.05
+
+
+def test_sparsity(capsys):
+    accuracy, densities = sparsity.main(["--epochs", "40", "--density", "0.5"])
+    assert accuracy > 0.93
+    assert max(densities) < 0.505
+    assert "recent value" in capsys.readouterr().out
 
 
 def test_retrieval():

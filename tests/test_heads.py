@@ -67,7 +67,7 @@ def test_norm_matches_its_formula(name, device):
 @every_distance
 @in_blocks
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_every_call_equals_the_double_loop(name, dtype, device):  # H3
+def test_every_call_equals_the_double_loop(name, dtype, device):
     head = scrambled(DISTANCES[name](dtype=dtype, device=device))
     x, y = points(5, dtype=dtype, device=device), points(7, dtype=dtype, device=device)
     expected = brute_force(head, x, y).to(x)
@@ -121,13 +121,13 @@ def test_first_and_second_derivatives(name, call):
 
 @pytest.mark.parametrize("make", [*NORMS.values(), *DISTANCES.values()], ids=[*NORMS, *DISTANCES])
 @given(seed=st.integers(0, 2**31), scale=st.sampled_from([0.0, 0.01, 1.0, 300.0]))
-def test_axioms_hold_for_any_parameters(make, seed, scale):  # H2
+def test_axioms_hold_for_any_parameters(make, seed, scale):
     report = tn.check_axioms(scrambled(make(), seed, scale), samples=64, seed=seed)
     assert report.ok, report
 
 
 @every_distance
-def test_axioms_hold_after_fused_adam_on_labels_that_break_them(name):  # H2
+def test_axioms_hold_after_fused_adam_on_labels_that_break_them(name):
     head, x, y = DISTANCES[name](), points(64), points(64)
     shift = torch.zeros(FEATURES, requires_grad=True)  # some heads have no parameters
     optimizer = torch.optim.Adam([shift, *head.parameters()], lr=0.1, fused=True)
@@ -151,7 +151,7 @@ def test_options_appear_in_the_guarantees(name):
 @every_distance
 @in_blocks
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_equal_points_are_exactly_zero_apart_with_finite_gradients(name, dtype):  # H1
+def test_equal_points_are_exactly_zero_apart_with_finite_gradients(name, dtype):
     head, x = scrambled(DISTANCES[name](dtype=dtype)), 10 * points(7, dtype=dtype)
     x[5], x[6] = x[0], 0
     table, paired = head.pairwise(x.requires_grad_()), head(x, x)
@@ -164,7 +164,7 @@ def test_equal_points_are_exactly_zero_apart_with_finite_gradients(name, dtype):
 
 @every_norm
 @in_blocks
-def test_zero_vector(name):  # H1
+def test_zero_vector(name):
     norm, x = scrambled(NORMS[name]()), torch.zeros(FEATURES, requires_grad=True)
     assert norm(x) == 0
     assert all(g.isfinite().all() for g in torch.autograd.grad(norm(x), [x, *norm.parameters()]))
@@ -172,7 +172,7 @@ def test_zero_vector(name):  # H1
 
 @pytest.mark.parametrize("name", [name for name in DISTANCES if name != "mrn-networks"])
 @in_blocks
-def test_near_points_far_from_the_origin(name):  # H4
+def test_near_points_far_from_the_origin(name):
     head = DISTANCES[name]()
     x = 1000 * points(2).repeat(3, 1) + 1e-3 * points(6)  # no one centre suits both clusters
     expected = brute_force(head, x, x)
@@ -181,7 +181,7 @@ def test_near_points_far_from_the_origin(name):  # H4
 
 @representatives
 @in_blocks
-def test_empty_batches_and_nan(name):  # H10
+def test_empty_batches_and_nan(name):
     head, x, y = DISTANCES[name](), points(5), points(6)
     assert head(x[:0], y[:0]).shape == (0,)
     assert head.pairwise(x[:0], y).shape == (0, 6)
@@ -196,7 +196,7 @@ def test_empty_batches_and_nan(name):  # H10
 
 @representatives
 @in_blocks
-def test_torch_modes_and_transforms(name):  # H7
+def test_torch_modes_and_transforms(name):
     head, x, y = DISTANCES[name](), points(3, 5), points(3, 5)
     paired, table = head(x, y), head.pairwise(x, y)
     with torch.inference_mode():
@@ -222,7 +222,7 @@ class BothCalls(torch.nn.Module):
 
 
 @representatives
-def test_compile_and_export(name):  # H7
+def test_compile_and_export(name):
     torch.compiler.reset()
     model, x, y = BothCalls(DISTANCES[name]()), points(4).requires_grad_(), points(4)
     expected = model(x, y)
@@ -235,7 +235,7 @@ def test_compile_and_export(name):  # H7
 
 
 @pytest.mark.parametrize("name", ["deep-symmetric-definite", "wide-symmetric", "wrapped-both"])
-def test_a_compiled_table_is_exact_for_near_and_equal_points(name):  # H1, H4
+def test_a_compiled_table_is_exact_for_near_and_equal_points(name):
     torch.compiler.reset()
     head, x = DISTANCES[name](), 1000 * points(2).repeat(3, 1) + 1e-3 * points(6)
     table = torch.compile(head.pairwise, fullgraph=True, backend="eager")(x)
@@ -276,7 +276,7 @@ def test_construction_on_the_meta_device(name):
 
 
 @representatives
-def test_wrong_feature_count_names_both_numbers(name):  # H9
+def test_wrong_feature_count_names_both_numbers(name):
     head, good, bad = DISTANCES[name](), points(12), torch.randn(12, 5)
     for call in (head, head.pairwise, head.topk):
         for pair in ((good, bad), (bad, good)):

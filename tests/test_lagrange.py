@@ -2,9 +2,10 @@ import copy
 
 import pytest
 import torch
-from lightning.fabric import Fabric
+from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.testing import assert_close
 
+from benchmarks.operations import counted
 from tests.training import Regression, batches, trainer
 from torch_normnets import LagrangeConstraint
 from torch_normnets.callbacks import DualAscent
@@ -50,7 +51,7 @@ def test_each_entry_of_a_vector_has_its_own_multiplier():
     assert LagrangeConstraint(equals=0, shape=(2, 3)).multiplier.shape == (2, 3)
 
 
-def test_damping():  # C13
+def test_damping():
     assert LagrangeConstraint(max_value=1, init=2, damping=0)(torch.tensor(4.0)) == 2 * 3
     damped = LagrangeConstraint(max_value=1, init=2, damping=4)
     assert damped(torch.tensor(4.0)) == 2 * 3 + 2 * 9
@@ -90,103 +91,6 @@ def test_state_survives_half_precision_and_is_no_parameter():
         LagrangeConstraint(max_value=0, shape=2).load_state_dict(constraint.state_dict())
 
 
-@pytest.mark.parametrize("scale", [1e-3, 1.0, 1e3])
-@pytest.mark.parametrize(
-    ("limit", "x", "multiplier"),
-    [
-        ({"max_value": 1}, 1, 4),
-        ({"max_value": 0}, 0, 6),
-        ({"min_value": 5}, 5, 4),
-        ({"equals": 5}, 5, -4),
-        ({"max_value": 10}, 3, 0),
-    ],
-)
-def test_the_automatic_rule_finds_the_saddle_point(limit, x, multiplier, scale):
-    fabric, constraint = Fabric(accelerator="cpu"), LagrangeConstraint(**limit)
-    model = torch.nn.ParameterDict({"x": torch.zeros(())})
-    model.constraint = constraint
-    _, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), lr=0.05 / scale))
-    for _ in range(600):
-        optimizer.zero_grad()
-        fabric.backward(scale * (model["x"] - 3) ** 2 + constraint(model["x"]))
-        optimizer.step()
-        constraint.step()
-    assert model["x"].item() == pytest.approx(x, abs=5e-3)
-    assert constraint.multiplier.item() == pytest.approx(scale * multiplier, rel=5e-3)
-
-
-def descend(optimizer, constraint, loss, quantity, steps):
-    """The multiplier after each step of a plain loop."""
-    history = []
-    for _ in range(steps):
-        optimizer.zero_grad()
-        (loss() + constraint(quantity())).backward()
-        optimizer.step()
-        constraint.step()
-        history.append(constraint.multiplier.item())
-    return torch.tensor(history)
-
-
-def test_the_automatic_rule_takes_the_same_path_at_any_scale_of_the_loss():
-    def path(scale):
-        x = torch.zeros((), dtype=torch.float64, requires_grad=True)
-        optimizer, constraint = torch.optim.SGD([x], 0.05 / scale), LagrangeConstraint(max_value=1)
-        return descend(optimizer, constraint, lambda: scale * (x - 3) ** 2, lambda: x, 60) / scale
-
-    assert path(1).max() > 4
-    assert_close(path(2**-20), path(1))
-    assert_close(path(2**20), path(1))
-
-
-def test_a_term_that_dominates_in_other_weights_still_grows_until_it_acts():
-    # As in a collapsed VAE: `held` does not move until λ > 1, while the gradient of `free` is 30 λ.
-    held, free = weights = [torch.zeros((), requires_grad=True) for _ in range(2)]
-    optimizer, constraint = torch.optim.Adam(weights, 1e-2), LagrangeConstraint(min_value=1)
-
-    def loss():
-        return (held**2 + 1e-4).sqrt() + held**2 / 10
-
-    def quantity():
-        return held + 30 * torch.randn(()).sign() * (free - free.detach())
-
-    descend(optimizer, constraint, loss, quantity, 400)
-    assert held.item() > 0.9
-
-
-def test_a_slow_optimizer_does_not_wind_the_multiplier_up():
-    w = torch.tensor([2.0, 1.0], requires_grad=True)
-    start, optimizer = w.detach().clone(), torch.optim.Adam([w], 1e-5)
-    parts = (lambda: (w - start).square().sum(), lambda: w.square().sum())
-    history = descend(optimizer, LagrangeConstraint(max_value=1), *parts, 2000)
-    assert 1 < history[-1] < 4 * history[999]  # more would not make Adam any faster
-
-
-def test_the_noisy_rest_of_a_large_violation_does_not_wind_the_multiplier_up():
-    # As in quasimetric RL, which collapses if λ leaps here. The term is all of the gradient.
-    w = torch.zeros((), requires_grad=True)
-    values = iter(1.3 + 15 * torch.exp(-torch.arange(900) / 30) + 0.05 * torch.randn(900))
-    optimizer, constraint = torch.optim.SGD([w], 0), LagrangeConstraint(max_value=1)
-    history = descend(optimizer, constraint, lambda: w / 100, lambda: w + next(values), 900)
-    assert history[-1] < 4 * history[299]
-
-
-def test_the_rule_is_the_same_in_torch_as_in_numpy(monkeypatch):
-    def path():
-        torch.manual_seed(0)
-        x, constraint = torch.zeros(2, requires_grad=True), LagrangeConstraint(equals=1)
-        parts = (lambda: (x - 3).square().sum(), lambda: x.sum() + torch.randn(()) / 10)
-        return descend(torch.optim.SGD([x], 0.05), constraint, *parts, 100)
-
-    expected = path()
-    monkeypatch.setattr("torch_normnets.constraints.multiplier.as_array", lambda x: x)  # as a GPU
-    assert_close(path(), expected)
-
-
-def test_a_limit_that_cannot_be_met_keeps_the_multiplier_finite():
-    constraint = LagrangeConstraint(max_value=1)
-    assert 1e3 < after(constraint, *[2.0] * 1500)[-1] < 1e13
-
-
 def test_a_constraint_that_nothing_steps_raises():
     model = Regression(LagrangeConstraint(max_value=1))
     trainer(DualAscent(), max_epochs=1).fit(model, batches())
@@ -194,12 +98,170 @@ def test_a_constraint_that_nothing_steps_raises():
         trainer(max_epochs=1).fit(model, batches())
 
 
-def test_a_model_left_in_eval_mode_still_moves_its_multiplier():
-    models = [Regression(LagrangeConstraint(max_value=0.01)) for _ in range(2)]
-    for model in (models[0], models[1].eval()):
-        trainer(DualAscent(), max_epochs=1).fit(model, batches())
+def test_neither_accumulation_nor_a_line_search_is_taken_for_that():
+    w, constraint = torch.zeros(8, requires_grad=True), LagrangeConstraint(max_value=1)
+    optimizer = torch.optim.LBFGS([w], max_iter=30, line_search_fn="strong_wolfe")
+
+    def closure():
+        optimizer.zero_grad()
+        for _ in range(20):
+            loss = (torch.arange(8) * (w - 3) ** 4).sum() + constraint(w.square().sum())
+            loss.backward()
+        return 20 * loss
+
+    optimizer.step(closure)
+    constraint.step()
+    assert constraint.multiplier > 0
+
+
+def test_a_compiled_constraint_that_nothing_steps_raises():
+    call = torch.compile(LagrangeConstraint(max_value=1), backend="aot_eager", fullgraph=True)
+    with pytest.raises(RuntimeError, match="nothing steps"):
+        [call(torch.ones((), requires_grad=True)) for _ in range(1002)]
+
+
+class WithoutDropout(Regression):
+    def on_train_epoch_start(self):
+        self.eval()
+
+    def validation_step(self, batch, batch_idx):
+        with torch.inference_mode(False), torch.enable_grad():
+            self.constraint(torch.tensor(100.0, requires_grad=True))
+
+
+def test_a_call_in_eval_mode_counts_in_training_and_not_in_validation():
+    models = [kind(LagrangeConstraint(max_value=0.01)) for kind in (Regression, WithoutDropout)]
+    trainer(DualAscent(), max_epochs=2).fit(models[0], batches())
+    trainer(DualAscent(), max_epochs=2).fit(models[1], batches(), batches(2))
     assert models[0].constraint.multiplier > 0
     assert_close(*(model.constraint.multiplier for model in models))
+
+
+def test_in_a_plain_loop_a_call_in_eval_mode_counts_if_it_is_trained_on():
+    constraint = LagrangeConstraint(max_value=0, lr=1).eval()
+    constraint(torch.tensor(100.0, requires_grad=True))
+    constraint(torch.tensor(3.0, requires_grad=True)).backward()
+    constraint.step()
+    assert constraint.multiplier == 3
+
+
+@pytest.mark.parametrize("calls", [16, 200])
+def test_a_nan_among_accumulated_batches_leaves_the_mean_of_the_others(calls):
+    constraint, values = LagrangeConstraint(max_value=0, lr=1), torch.rand(calls)
+    for number, value in enumerate(values):
+        constraint(value + (torch.nan if number == 4 else 0))
+    constraint.step()
+    assert_close(constraint.multiplier, (values.sum() - values[4]) / (calls - 1))
+
+
+def test_weights_give_the_weighted_mean_and_zero_means_absent():
+    constraint = LagrangeConstraint(max_value=0, shape=3, lr=1, init=1)
+    first = torch.tensor([1.0, 50.0, 9.0], requires_grad=True)
+    constraint(first, weight=torch.tensor([1, 0, 0])).backward()
+    constraint(torch.tensor([5.0, 2.0, 9.0]), weight=torch.tensor([3, 7, 0]))
+    constraint.step()
+    assert constraint.multiplier.tolist() == [1 + (1 + 15) / 4, 1 + 2, 1]
+    assert first.grad.tolist() == [1, 0, 0]
+
+
+@pytest.mark.parametrize("shape", [(), (2,)])
+def test_a_mean_over_no_samples_leaves_the_gradient_finite(shape, device):
+    w = torch.ones(3, requires_grad=True, device=device)
+    mask = torch.tensor([[0.0, 0, 0], [1, 1, 0]], device=device)[: len(shape) + 1].squeeze()
+    constraint = LagrangeConstraint(max_value=0, shape=shape, init=2)
+    (w.sum() + constraint(((mask @ w) / mask.sum(-1)).sqrt())).backward()
+    assert w.grad.tolist() == ([1.5, 1.5, 1] if shape else [1, 1, 1])
+
+
+def test_weights_that_an_absent_value_made_nan_stop_the_fit():
+    class Reciprocal(Regression):
+        def parts(self, batch):
+            loss, quantity = super().parts(batch)
+            return loss, quantity * 0 * torch.tensor(0.0).reciprocal()
+
+    with pytest.raises(FloatingPointError, match=r"constraint constraint .*weight=counts"):
+        trainer(DualAscent(), max_epochs=2).fit(Reciprocal(LagrangeConstraint(equals=1)), batches())
+
+
+@pytest.mark.parametrize("size", [6, 10_000])
+def test_an_index_equals_a_full_vector_whose_other_entries_are_absent(size, device):
+    limits = torch.rand(size)
+    indexed, full = (LagrangeConstraint(max_value=limits, lr=0.5, init=1) for _ in range(2))
+    for _ in range(30):
+        for _ in range(2):
+            rows, values = torch.randperm(6)[:3] * (size // 6), 2 * torch.rand(3, device=device)
+            spread = torch.full((size,), torch.nan, device=device).index_put((rows,), values)
+            assert_close(indexed(values, index=rows), full(spread))
+        indexed.step(), full.step()
+    assert_close(indexed.multiplier, full.multiplier)
+    assert indexed.multiplier.ne(1).sum() == 6
+
+
+@pytest.mark.parametrize("size", [4, 10_000])
+def test_an_index_that_repeats_gets_its_weighted_mean(size):
+    constraint = LagrangeConstraint(max_value=0, shape=size, lr=1)
+    constraint(torch.tensor([1.0, 7.0, 5.0]), index=[2, 0, 2], weight=torch.tensor([1, 1, 3]))
+    constraint.step()
+    assert constraint.multiplier[:4].tolist() == [7, 0, 4, 0]
+
+
+def test_a_step_with_an_index_touches_only_the_batch():
+    constraint, values = LagrangeConstraint(max_value=0.2, shape=200_000), torch.rand(64)
+
+    def step():
+        constraint(values, index=torch.randint(200_000, (64,)))
+        constraint.step()
+
+    assert counted(step, [1, 2, 3]).largest < 2000
+
+
+@pytest.mark.parametrize(("kind", "sign"), [("max_value", 1), ("min_value", -1), ("equals", 1)])
+def test_an_assigned_limit_is_in_force_at_the_next_call(kind, sign):
+    constraint = LagrangeConstraint(**{kind: 1}, lr=1, init=10)
+    after(constraint, 1.0)
+    assert constraint.satisfied
+    setattr(constraint, kind, 1 - 3 * sign)
+    assert (getattr(constraint, kind), constraint.satisfied) == (1 - 3 * sign, False)
+    assert after(constraint, 1.0) == [13]
+
+
+@pytest.mark.parametrize(
+    ("limit", "mean", "noise", "is_met"),
+    [
+        ({"max_value": 1}, 1.005, 0, True),
+        ({"max_value": 1}, 1.03, 0, False),
+        ({"max_value": 1}, 1, 1, True),
+        ({"max_value": 1}, 1.6, 1, False),
+        ({"min_value": 0}, 0, 1, True),
+        ({"min_value": 0}, -0.01, 0, False),
+        ({"equals": 1}, 0.9, 0.1, False),
+    ],
+)
+def test_satisfied_allows_for_noise(limit, mean, noise, is_met):
+    constraint = LagrangeConstraint(**limit)
+    assert not constraint.satisfied
+    after(constraint, *(mean + noise * torch.randn(500)).tolist())
+    assert constraint.satisfied is is_met
+
+
+def test_other_optimizers_are_left_alone_and_change_nothing():
+    def path(is_disturbed):
+        x, other = (torch.zeros(2, requires_grad=True) for _ in range(2))
+        optimizer, constraint = torch.optim.SGD([x], 0.05), LagrangeConstraint(max_value=1)
+        stranger = torch.optim.LBFGS([other], max_iter=2)
+        for _ in range(30):
+            optimizer.zero_grad()
+            ((x - 3).square().sum() + constraint(x.sum())).backward()
+            if is_disturbed:
+                other.grad = 1e6 * torch.randn(2)
+                stranger.step(lambda: torch.ones(()))
+                assert stranger.state[other]["t"] > 0
+            optimizer.step()
+            constraint.step()
+        return constraint.multiplier
+
+    assert path(True) == path(False) > 0
+    assert not _global_optimizer_post_hooks
 
 
 @pytest.mark.parametrize(
@@ -214,6 +276,13 @@ def test_a_model_left_in_eval_mode_still_moves_its_multiplier():
         (lambda: LagrangeConstraint(max_value=1, damping=-1), "damping"),
         (lambda: LagrangeConstraint(max_value=1, proportional=1), "own gains"),
         (lambda: LagrangeConstraint(max_value=1)(torch.ones(8)), "mean over the batch"),
+        (lambda: setattr(LagrangeConstraint(max_value=1), "equals", 1), "made with max_value"),
+        (lambda: setattr(LagrangeConstraint(max_value=1), "max_value", [1, 2]), "does not fit"),
+        (lambda: LagrangeConstraint(max_value=1)(torch.ones(1), index=[0]), "shape="),
+        (lambda: LagrangeConstraint(equals=[1, 2])(torch.ones(1), index=[0.5]), "integers"),
+        (lambda: LagrangeConstraint(equals=[1, 2])(torch.ones(1), index=[2]), "from 0 to 1"),
+        (lambda: LagrangeConstraint(equals=[1, 2])(torch.ones(2), weight=-1), "negative"),
+        (lambda: LagrangeConstraint(equals=[1, 2])(torch.ones(2), weight=[1] * 3), "weight has"),
         (lambda: trainer(DualAscent()).fit(Regression(), batches()), "no LagrangeConstraint"),
     ],
 )

@@ -78,7 +78,7 @@ REFUSALS = {
 }
 
 
-def test_large_jobs_need_little_memory(capped):  # H6
+def test_large_jobs_need_little_memory(capped):
     assert {name: capped(name) for name in JOBS} == dict.fromkeys(JOBS, True)
 
 

@@ -103,7 +103,7 @@ def test_points_inside_are_kept_bit_for_bit(onto, dtype):
     ],
     ids=repr,
 )
-def test_half_precision_lands_inside_and_nearby(onto, size, dtype):  # C8
+def test_half_precision_lands_inside_and_nearby(onto, size, dtype):
     x = torch.randn(500, size).to(dtype)
     projected = onto.project(x)
     assert projected.dtype == dtype

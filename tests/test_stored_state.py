@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+import transformers
 from torch.testing import assert_close
 
 from tests.stored_state import FOLDER, HEADS, POINTS, constrained_run, norm_run, outputs
-from tests.training import resuming
+from tests.training import Regression, resuming
+from torch_normnets import LagrangeConstraint
 from torch_normnets.tasks import GraphDistance
 
 
@@ -24,7 +26,59 @@ def test_heads():
 def test_multipliers(name, lr):
     expected, resume = load(f"{name}.pt"), resuming(FOLDER / f"{name}.ckpt")
     assert_close(constrained_run(lr, 1, **resume)[1], expected["saved"], rtol=0, atol=0)
-    assert_close(constrained_run(lr, 2, **resume)[1], expected["resumed"], rtol=1e-3, atol=1e-5)
+    if lr != "auto":  # the files hold where the automatic rules of their day went next
+        assert_close(constrained_run(lr, 2, **resume)[1], expected["resumed"], rtol=1e-3, atol=1e-5)
+
+
+def test_format_2_resumes_as_it_did():
+    resumed = constrained_run("auto", 2, **resuming(FOLDER / "automatic_2.ckpt"))[1]
+    assert_close(resumed, load("automatic_2.pt")["resumed"], rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["fixed_rate", "automatic", "automatic_2"])
+@pytest.mark.parametrize("lr", [1e-3, "auto"])
+def test_multipliers_carry_on_under_either_rule(name, lr):
+    resume = resuming(FOLDER / f"{name}.ckpt")
+    found = constrained_run(lr, 2, max_steps=8, **resume)[1]["multipliers"]
+    for now, before in zip(found, load(f"{name}.pt")["saved"]["multipliers"], strict=True):
+        assert 0.7 * before.sum() <= now.sum() <= 2 * before.sum() + 0.2  # it may push on
+
+
+def test_the_keys_are_those_that_a_distributed_checkpoint_of_format_1_has():
+    keys = {key for key in load("automatic.ckpt")["state_dict"] if key.startswith("constraint.")}
+    now = LagrangeConstraint(max_value=1).state_dict(prefix="constraint.")
+    assert set(now) == keys | {"constraint.dual.effort"}  # it came after the file, before release
+
+
+def test_weights_from_before_the_constraint_load_and_a_damaged_multiplier_does_not():
+    model = Regression(LagrangeConstraint(max_value=1, init=3))
+    model.load_state_dict(Regression().state_dict())
+    assert model.constraint.multiplier == 3
+    state = model.state_dict()
+    with pytest.raises(RuntimeError, match="not finite"):
+        model.load_state_dict(state | {"constraint.dual.value": torch.tensor(torch.nan)})
+    del state["constraint.dual.effort"]
+    with pytest.raises(RuntimeError, match="Missing key"):
+        model.load_state_dict(state)
+
+
+def test_from_pretrained_with_and_without_a_saved_multiplier():
+    class Constrained(transformers.GPT2Model):
+        def __init__(self, config):
+            super().__init__(config)
+            self.kl = LagrangeConstraint(max_value=[1, 2], init=3)
+            self.post_init()
+
+    config = transformers.GPT2Config(n_layer=1, n_embd=4, n_head=1, vocab_size=9, n_positions=4)
+    transformers.GPT2Model(config).save_pretrained("plain")
+    model = Constrained.from_pretrained("plain")
+    assert model.kl.multiplier.tolist() == [3, 3]
+    model.kl(torch.tensor([5.0, 0.0]))
+    model.kl.step()
+    model.save_pretrained("constrained")
+    loaded = Constrained.from_pretrained("constrained")
+    assert_close(loaded.kl.state_dict(), model.kl.state_dict())
+    assert not [*loaded.kl.parameters()]
 
 
 def test_the_norm_task():

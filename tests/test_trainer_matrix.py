@@ -25,6 +25,7 @@ from torch.testing import assert_close
 
 from tests.training import (
     KINDS,
+    Kind,
     Recorder,
     Reference,
     Regression,
@@ -35,7 +36,6 @@ from tests.training import (
     toggled,
     trainer,
 )
-from torch_normnets import LagrangeConstraint
 from torch_normnets.callbacks import DualAscent, NormBudget
 
 
@@ -56,7 +56,7 @@ def test_plain(kind, logger):
     result = fitted(kind, logger=logger and Recorder(), log_every_n_steps=2)
     reference = Reference(kind).run(batches(), 2)
     reference.check(*result)
-    free = Reference(KINDS["MaxNorm"].__base__()).run(batches(), 2)
+    free = Reference(Kind()).run(batches(), 2)
     assert (free.model.last.weight - reference.model.last.weight).abs().max() > 0.05
 
 
@@ -65,7 +65,7 @@ def test_on_a_gpu(kind):
     Reference(kind).run(batches(), 2).check(*fitted(kind, accelerator="cuda", devices=1), 1e-4)
 
 
-def test_accumulation_with_a_short_last_group(kind):  # C2
+def test_accumulation_with_a_short_last_group(kind):
     reference = Reference(kind).run(batches(), accumulate=3)
     assert len(reference.history) == 3
     reference.check(*fitted(kind, accumulate_grad_batches=3, max_epochs=1))
@@ -105,7 +105,9 @@ def test_fp16_with_a_scaler_and_an_overflow(kind, fused, device):
     result = fitted(kind, module=Overflowing, optimizer=partial(optimizer, fused=fused), **options)
     assert scaler.get_scale() == 16
     reference = Reference(kind, optimizer).run(batches(), 2, skip={3}, autocast=torch.float16)
-    reference.check(*result, 2e-3)
+    # A GPU does not tell the host that it skipped, so the automatic rule's turns shift by one.
+    is_shifted = fused and device != "cpu" and isinstance(kind, KINDS["DualAscent-auto"])
+    reference.check(*result, 5e-2 if is_shifted else 2e-3)
 
 
 def test_lbfgs_with_line_search(kind):
@@ -154,7 +156,7 @@ class TwoRawOptimizers(TwoOptimizers):
 
 @pytest.mark.parametrize("module", [TwoOptimizers, TwoRawOptimizers])
 def test_manual_optimization_with_two_optimizers(kind, module):
-    reference = Reference(kind)
+    reference = Reference(kind).start(7)
     layers = (reference.model.first, reference.model.last)
     optimizers = [reference.model.make_optimizer(layer.parameters()) for layer in layers]
     spans_both = isinstance(kind, KINDS["NormBudget"])
@@ -162,6 +164,7 @@ def test_manual_optimization_with_two_optimizers(kind, module):
         reference.optimizer = optimizers[i % 2]
         if not spans_both:
             reference.weights = lambda i=i: [layers[i % 2].weight]
+        reference.done, reference.stepped = i, [layers[i % 2].weight]
         reference.step([batch])
     reference.check(*fitted(kind, module=module, max_epochs=1))
 
@@ -197,7 +200,9 @@ class Unfreezing(Regression):
 def test_layers_unfrozen_mid_run(kind):
     reference = Reference(kind)
     reference.model.first.requires_grad_(False)
-    reference.run(batches()).model.first.requires_grad_(True)
+    reference.start(14).run(batches()).model.first.requires_grad_(True)
+    if isinstance(kind, KINDS["NormBudget-auto"]):  # the newcomer is brought in like the first
+        kind.start(reference.weights(), 14)
     reference.run(batches()).check(*fitted(kind, module=Unfreezing))
 
 
@@ -251,7 +256,8 @@ def test_a_second_fit_with_a_cached_optimizer(kind):
     for _ in range(2):
         trainer(callback, max_epochs=1).fit(model, batches())
         assert not optimizer._optimizer_step_post_hooks
-    Reference(kind).run(batches(), 2).check(model, callback)
+    reference = Reference(kind).run(batches())
+    reference.start(7).run(batches()).check(model, callback)
 
 
 def test_an_exception_removes_the_hooks(kind):
@@ -262,14 +268,14 @@ def test_an_exception_removes_the_hooks(kind):
     assert not fitter.optimizers[0]._optimizer_step_post_hooks
 
 
-class AutomaticBudget(KINDS["NormBudget"]):
+class UnitBudget(KINDS["NormBudget"]):
     def callback(self):
         return NormBudget(0.5, per="unit")
 
 
-class AutomaticLagrange(KINDS["DualAscent"]):
-    def constraint(self):
-        return LagrangeConstraint(max_value=0.05)
+class SparseBudget(KINDS["NormBudget"]):
+    def callback(self):
+        return NormBudget(2.0, p=1)
 
 
 def ema():
@@ -278,10 +284,10 @@ def ema():
     return lightning.pytorch.callbacks.EMAWeightAveraging(decay=0.8)
 
 
-@pytest.mark.parametrize("make", [*KINDS.values(), AutomaticBudget, AutomaticLagrange])
+@pytest.mark.parametrize("make", [*KINDS.values(), UnitBudget, SparseBudget])
 @pytest.mark.parametrize("step", [7, 10])
 @pytest.mark.parametrize("averaged", [False, True])
-def test_resume_equals_an_unbroken_run(make, step, averaged, tmp_path):  # C9
+def test_resume_equals_an_unbroken_run(make, step, averaged, tmp_path):
     kind = make()
     same_batch = repeated(7)  # Lightning restarts the loader of a broken epoch
 
@@ -303,7 +309,7 @@ class Validated(Regression):
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_ema_in_either_order(kind, order, tmp_path):  # C7
+def test_ema_in_either_order(kind, order, tmp_path):
     model, callback = Validated(kind.constraint()), kind.callback()
     saver = ModelCheckpoint(tmp_path)
     callbacks = [callback, ema(), saver][::order]
@@ -334,7 +340,7 @@ def finish(reference, average):
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_swa_in_either_order(kind, order):  # C7
+def test_swa_in_either_order(kind, order):
     model, callback = Regression(kind.constraint()), kind.callback()
     swa = StochasticWeightAveraging(0.05, swa_epoch_start=2, annealing_epochs=1, device=None)
     trainer(*[callback, swa][::order], max_epochs=4).fit(model, batches())
@@ -344,7 +350,7 @@ def test_swa_in_either_order(kind, order):  # C7
     finish(reference, average).check(model, callback)
 
 
-def test_pruning(kind):  # C14
+def test_pruning(kind):
     mask = (torch.arange(30).view(6, 5) % 3 > 0).float()
     model, callback = Regression(kind.constraint()), kind.callback()
     prune.custom_from_mask(model.first, "weight", mask)
@@ -364,12 +370,12 @@ def test_the_pruning_callback_leaves_units_on_their_sphere():
     assert_close(model.first.weight.norm(dim=1), torch.ones(6))
 
 
-@pytest.mark.parametrize("name", ["MaxNorm", "Projection", "NormPenalty", "NormBudget"])
+@pytest.mark.parametrize("name", [name for name in KINDS if "DualAscent" not in name])
 @pytest.mark.parametrize(
     "wrap",
     [parametrizations.weight_norm, torch.nn.utils.weight_norm, torch.nn.utils.spectral_norm],
 )
-def test_computed_weights_are_refused(name, wrap):  # C14
+def test_computed_weights_are_refused(name, wrap):
     model, fitter = Regression(), trainer(KINDS[name]().callback(), max_epochs=1)
     wrap(model.last)
     with pytest.raises(ValueError, match=r"last\.weight, which is computed"):
@@ -396,7 +402,7 @@ class OldRegression(RegressionMixin, pytorch_lightning.LightningModule):
 @pytest.mark.skipif(
     Version(pytorch_lightning.__version__) < Version("2.6"), reason="it refuses foreign callbacks"
 )
-def test_the_pytorch_lightning_package(kind):  # C16
+def test_the_pytorch_lightning_package(kind):
     options = {"logger": pytorch_lightning.loggers.CSVLogger("."), "enable_checkpointing": True}
     result = fitted(kind, module=OldRegression, package=pytorch_lightning, **options)
     Reference(kind).run(batches(), 2).check(*result)
@@ -409,7 +415,7 @@ def test_fsdp1_and_deepspeed_are_refused(kind, strategy):
         kind.callback().setup(stand_in, Regression(), "fit")
 
 
-def test_copies_and_checkpoints_after_a_fit(kind, tmp_path):  # C12
+def test_copies_and_checkpoints_after_a_fit(kind, tmp_path):
     model, callback = Regression(kind.constraint()), kind.callback()
     keys = list(model.state_dict())
     fitter = trainer(callback, max_epochs=1)
@@ -424,7 +430,7 @@ def test_copies_and_checkpoints_after_a_fit(kind, tmp_path):  # C12
     assert_close(state, dict(model.state_dict()))
 
 
-def test_a_nan_constraint_value_is_skipped_and_logged():  # C11
+def test_a_nan_constraint_value_is_skipped_and_logged():
     class Glitch(Regression):
         def parts(self, batch):
             loss, quantity = super().parts(batch)

@@ -63,9 +63,8 @@ def test_the_first_update_is_four_times_the_rate():
         (0.3, LBFGS, 60, 1e-3),
         ("auto", SGD, 500, 1e-4),
         ("auto", partial(torch.optim.SGD, lr=0.01), 700, 1e-3),
-        # These two never come to rest in float32, so they get the 1% that the rule promises.
-        ("auto", partial(torch.optim.Adam, lr=0.02), 1000, 1e-2),
-        ("auto", LBFGS, 300, 1e-2),
+        ("auto", partial(torch.optim.Adam, lr=0.02), 1000, 1e-3),
+        ("auto", LBFGS, 300, 1e-3),
     ],
 )
 def test_an_active_limit_converges(lr, optimizer, steps, tolerance):
@@ -99,8 +98,10 @@ def test_a_limit_per_unit():
             "MaxNorm/norm_max/layer.weight": 1,
             "MaxNorm/norm_mean/layer.weight": 2.2 / 3,
             "MaxNorm/at_limit/layer.weight": 2 / 3,
-            "MaxNorm/violation/layer.weight": 2,
-        }
+            "MaxNorm/violation/layer.weight": 0,  # they were put inside before the step
+            "epoch": 0,
+        },
+        abs=1e-6,
     )
 
 

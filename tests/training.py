@@ -113,21 +113,32 @@ class Kind:
     def constraint(self):
         return None
 
+    def start(self, weights, steps):
+        """Comes before the first batch of a fit of so many steps."""
+
     def term(self, weights, quantity):
         """What is added to the loss of each batch."""
         return 0.0
 
-    def edit(self, weights):
-        """Comes between the backward pass and clipping."""
+    def edit(self, weights, share=1.0, stepped=None):
+        """Comes between the backward pass and clipping. It may return the edit's value."""
 
     def after(self, weights, quantities):
         """Comes after each real step."""
+
+    def note(self, losses, done):
+        """Comes before that, with the step's losses and the count of earlier steps."""
 
     def actual_multiplier(self, callback, model):
         return torch.tensor(0.0)
 
 
-class MaxNormKind(Kind):
+class ProjectingKind(Kind):
+    def start(self, weights, steps):
+        self.after(weights, [])
+
+
+class MaxNormKind(ProjectingKind):
     def callback(self):
         return MaxNorm(0.6)
 
@@ -136,11 +147,11 @@ class MaxNormKind(Kind):
             weight.mul_((0.6 / weight.norm(dim=1, keepdim=True)).clamp(max=1))
 
 
-class SphereKind(Kind):
+class SphereKind(ProjectingKind):
     def callback(self):
         return Projection(Sphere(1.0), tangent=True)
 
-    def edit(self, weights):
+    def edit(self, weights, share=1.0, stepped=None):
         for weight in weights:
             unit = nn.functional.normalize(weight, dim=1)
             weight.grad -= (weight.grad * unit).sum(1, keepdim=True) * unit
@@ -193,12 +204,73 @@ class LagrangeKind(Kind):
         return model.constraint.multiplier
 
 
+class HeldBudgetKind(BudgetKind):
+    """The default budget. The weights start at 1.66, and are brought in."""
+
+    held, ceiling, reading = False, None, None
+
+    def callback(self):
+        return NormBudget(1.0)
+
+    def start(self, weights, steps):
+        self.ceiling, self.inside_by, self.steps = max(1, self.omega(weights).item()), None, steps
+
+    def term(self, weights, quantity):
+        return 0.0
+
+    def edit(self, weights, share=1.0, stepped=None):
+        stepped = stepped or weights
+        if self.reading is None:
+            pull = sum((w.grad * w).sum().item() for w in stepped) / share
+            self.reading = -pull * self.ceiling / self.omega(stepped).item() ** 2 * self.held
+            self.multiplier = max(0, 0.9 * self.multiplier + 0.1 * self.reading)
+        for weight in stepped:
+            weight.grad += share * self.multiplier / self.ceiling * weight
+        return self.multiplier / self.ceiling * self.omega(weights) ** 2 / 2
+
+    def note(self, losses, done):
+        self.inside_by = self.inside_by or done + self.steps // 10
+        self.left = max(1, self.inside_by - done)
+
+    def after(self, weights, quantities):
+        norm = self.omega(weights).item()
+        self.ceiling = max(1, min(self.ceiling, norm)) ** (1 - 1 / self.left)
+        self.held, self.reading = norm > self.ceiling or (self.held and self.multiplier > 0), None
+        for weight in weights if self.held else ():
+            weight.mul_(self.ceiling / norm)
+
+
+class AutomaticKind(LagrangeKind):
+    """The default rule, fed by hand with each step's mean. Other tests check the rule itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.twin = self.constraint()
+
+    def constraint(self):
+        return LagrangeConstraint(max_value=0.05)
+
+    def start(self, weights, steps):
+        self.steps = steps
+
+    def note(self, losses, done):
+        self.known = {"loss": sum(losses), "progress": (done, self.steps)}
+
+    def after(self, weights, quantities):
+        with torch.enable_grad():
+            self.twin(torch.tensor(sum(quantities) / len(quantities), dtype=weights[0].dtype))
+        self.twin.step(**self.known)
+        self.multiplier = self.twin.multiplier.item()
+
+
 KINDS = {
     "MaxNorm": MaxNormKind,
     "Projection": SphereKind,
     "NormPenalty": PenaltyKind,
     "NormBudget": BudgetKind,
+    "NormBudget-auto": HeldBudgetKind,
     "DualAscent": LagrangeKind,
+    "DualAscent-auto": AutomaticKind,
 }
 
 
@@ -208,49 +280,62 @@ class Reference:
     def __init__(self, kind, optimizer=sgd, dtype=torch.float32):
         self.kind, self.model = kind, Regression().to(dtype)
         self.optimizer = optimizer(self.model.parameters())
-        self.history = []
+        self.history, self.done, self.stepped = [], None, None
+
+    def start(self, steps):
+        with torch.no_grad():
+            self.kind.start(self.weights(), steps)
+        self.done = 0
+        return self
 
     def weights(self):
         layers = (self.model.first, self.model.last)
         return [layer.weight for layer in layers if layer.weight.requires_grad]
 
     def step(self, group, accumulate=1, clip=None, autocast=None):
-        quantities = []
+        quantities, losses = [], []
 
         def closure():
-            quantities.clear()
+            quantities.clear(), losses.clear()
             self.optimizer.zero_grad()
             for batch in group:
                 with torch.autocast("cpu", autocast, enabled=autocast is not None):
                     loss, quantity = self.model.parts(batch)
                 loss = (loss + self.kind.term(self.weights(), quantity)) / accumulate
                 loss.backward()
-                quantities.append(quantity.item())
+                quantities.append(quantity.item()), losses.append(loss.item())
             with torch.no_grad():
-                self.kind.edit(self.weights())
+                term = self.kind.edit(self.weights(), len(group) / accumulate, self.stepped)
             if clip:
                 nn.utils.clip_grad_norm_(self.model.parameters(), clip)
-            return loss
+            return loss + (term or 0)
 
         self.optimizer.step(closure)
+        adapts = isinstance(self.kind, (HeldBudgetKind, AutomaticKind))
         with torch.no_grad():
+            self.kind.note(losses, self.done)
             self.kind.after(self.weights(), quantities)
+        if adapts and isinstance(self.optimizer, torch.optim.LBFGS):  # a new objective
+            self.optimizer.state[self.model.first.weight]["t"] = 0.0
         self.history.append(copy.deepcopy(self.model.state_dict()))
 
     def run(self, data, epochs=1, accumulate=1, skip=(), **options):
+        if self.done is None:
+            self.start(epochs * -(-len(data) // accumulate))
         for _ in range(epochs):
             items = list(enumerate(data))
             for start in range(0, len(items), accumulate):
                 group = [batch for i, batch in items[start : start + accumulate] if i not in skip]
                 if group:
                     self.step(group, accumulate, **options)
+                self.done += 1
         return self
 
     def check(self, model, callback, tolerance=2e-5):
         close = {"rtol": tolerance, "atol": tolerance, "check_dtype": False}
         for name, expected in self.model.state_dict().items():
             torch.testing.assert_close(model.state_dict()[name], expected, **close)
-        multiplier = self.kind.actual_multiplier(callback, model)
+        multiplier = self.kind.actual_multiplier(callback, model).cpu()
         torch.testing.assert_close(
             multiplier, torch.tensor(self.kind.multiplier, dtype=torch.float64), **close
         )

@@ -2,6 +2,7 @@
 
 from torch_normnets.callbacks.budget import NormBudget
 from torch_normnets.callbacks.dual_ascent import DualAscent
+from torch_normnets.callbacks.feasible import FeasibleCheckpoint
 from torch_normnets.callbacks.heads import AxiomMonitor, ContourLogger
 from torch_normnets.callbacks.norm_monitor import ParameterNormMonitor
 from torch_normnets.callbacks.penalty import NormPenalty
@@ -11,6 +12,7 @@ __all__ = [
     "AxiomMonitor",
     "ContourLogger",
     "DualAscent",
+    "FeasibleCheckpoint",
     "MaxNorm",
     "NormBudget",
     "NormPenalty",

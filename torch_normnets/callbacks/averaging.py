@@ -1,4 +1,4 @@
-"""Keeps weights in their set when another callback replaces them, as weight averaging does."""
+"""Keeps weights in their set when another callback stands in for them, as weight averaging does."""
 
 from typing import Any
 
@@ -6,59 +6,57 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from torch_normnets.callbacks.base import is_kind
-from torch_normnets.constraints.projector import Projector
+from torch_normnets.constraints.driver import Driver
+from torch_normnets.constraints.weights.sharding import is_sharded, local
+from torch_normnets.constraints.weights.weight import Weight
 
 _UNPROJECTED = "torch_normnets_unprojected_average"
 
 
-def may_replace_weights(callback: Callback) -> bool:
-    """True for Lightning's averaging and pruning, and for any callback that we do not know."""
-    known = type(callback).__module__.split(".")[0]
-    harmless = known in ("lightning", "pytorch_lightning", "torch_normnets")
-    return not harmless or is_kind(
-        callback, "WeightAveraging", "StochasticWeightAveraging", "ModelPruning"
-    )
-
-
-def keeper_in(trainer: Trainer) -> "AverageKeeper | None":
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    return next((callback for callback in callbacks if isinstance(callback, AverageKeeper)), None)
-
-
 class AverageKeeper(Callback):
-    """Shows projected weights to validation and checkpoints, and hides them from the average.
+    """Hides from the average the projections that validation and checkpoints are shown.
 
     It goes first among the callbacks, so that it has undone a projection by the time that the
     averaging callback takes its weights back.
     """
 
+    # Lightning skips these, and a call to each would cost more than a small projection.
+    on_train_batch_start = on_before_zero_grad = on_before_backward = None  # type: ignore[assignment]
+    on_after_backward = on_before_optimizer_step = on_train_batch_end = None  # type: ignore[assignment]
+
     def __init__(self) -> None:
-        self._originals: list[tuple[Tensor, Tensor]] = []
-
-    @torch.no_grad()
-    def project_model(self, projector: Projector, *, for_good: bool) -> None:
-        current = {weight: weight.tensor for weight in projector.weights.scope()}
-        for weight, projected in projector.corrections(current).items():
-            if not for_good:
-                self._originals.append((weight.tensor, weight.tensor.clone()))
-            weight.tensor.copy_(projected)
-
-    def project_checkpoint(self, projector: Projector, checkpoint: dict[str, Any]) -> None:
-        state = checkpoint["state_dict"]
-        saved = {w: state[w.keys[0]] for w in projector.weights.scope() if w.keys[0] in state}
-        for weight, projected in projector.corrections(saved).items():
-            for key in state.keys() & weight.keys:
-                checkpoint.setdefault(_UNPROJECTED, {}).setdefault(key, state[key])
-                state[key] = projected
+        self.originals: dict[Weight, Tensor] = {}
 
     @torch.no_grad()
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        while self._originals:
-            tensor, original = self._originals.pop()
-            tensor.copy_(original)
+        while self.originals:
+            weight, original = self.originals.popitem()
+            local(weight.tensor).copy_(original)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        checkpoint["state_dict"].update(checkpoint.get(_UNPROJECTED, {}))
+        checkpoint.get("state_dict", {}).update(checkpoint.get(_UNPROJECTED, {}))
+
+
+@torch.no_grad()
+def repair_checkpoint(driver: Driver, checkpoint: dict[str, Any]) -> None:
+    """For saved weights that are not the model's own. Nothing can average a sharded model."""
+    state, scope = (
+        checkpoint["state_dict"],
+        {w for rule in driver.limits for w in rule.weights.scope},
+    )
+    if any(is_sharded(weight.tensor) for weight in scope):
+        return
+    saved = {w: state[k] for w in scope for k, x in w.keys.items() if x is w.tensor and k in state}
+    live = {w: w.tensor.data for w, x in saved.items() if x.data_ptr() != w.tensor.data_ptr()}
+    try:
+        for weight in live:
+            weight.tensor.data = torch.empty_like(weight.tensor).copy_(saved[weight])
+        for weight in driver.repair(keeps_originals=True) if live else ():
+            for key in state.keys() & weight.keys:
+                checkpoint.setdefault(_UNPROJECTED, {})[key], alias = state[key], weight.keys[key]
+                state[key] = weight.tensor.data.as_strided(alias.shape, alias.stride())
+    finally:
+        for weight, data in live.items():
+            weight.tensor.data = data

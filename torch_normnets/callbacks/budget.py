@@ -1,39 +1,43 @@
 """A limit on norms, held by Lagrange multipliers."""
 
+import re
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
-from torch.optim import Optimizer
 
-from torch_normnets.callbacks.base import summary
+from torch_normnets import arguments
+from torch_normnets.callbacks.base import RuleCallback
 from torch_normnets.callbacks.spawn import Mailbox
-from torch_normnets.callbacks.weights import WeightCallback
-from torch_normnets.constraints.budget import Budget
-from torch_normnets.constraints.multiplier import Rate
-from torch_normnets.constraints.penalty import Penalty
-from torch_normnets.constraints.selection import Params, Per, Selection
-from torch_normnets.constraints.training import TrainedWeights
+from torch_normnets.constraints.multipliers.multiplier import Rate, gains_for
+from torch_normnets.constraints.rules.budget import Budget, TextbookBudget
+from torch_normnets.constraints.rules.held_budget import HeldBudget
+from torch_normnets.constraints.weights.selection import Params, Per, Selection
 
 
-class NormBudget(WeightCallback):
-    """Holds Ω = ‖w‖ₚ^power at or below `max_value`, with a penalty whose strength α tunes itself.
+class NormBudget(RuleCallback):
+    """Holds Ω = ‖w‖ₚ^power at or below `max_value`, and trains toward the best weights within that.
 
-    While the weights are within the budget, α is 0 and training is unchanged bit for bit. The limit
-    holds as training settles, not at every step; `MaxNorm` gives that. It logs the norms, the
-    multipliers, the `violation` Ω − max_value and the share of groups `at_limit`.
+    It reads the multiplier α from the gradient, adds α∇Ω to the gradient, and scales the weights
+    back after the step. So the limit holds after every step, and any optimizer reaches the
+    constrained optimum, which projection alone does only under SGD. Weights that start outside are
+    brought in over a tenth of the run, and at most 1,000 steps. While they stay inside, α is 0 and
+    training is unchanged bit for bit.
+
+    It logs the norms, the multipliers, the `violation` Ω − max_value and the share of groups
+    `at_limit`.
 
     Args:
         max_value: The budget of each group.
-        p: 1 or 2.
+        p: 1 or 2. With 1, weights that do not earn their share become exactly zero. That keeps a
+            mean gradient as large as the weights, in memory and in checkpoints.
         power: 1 limits the norm, and 2 its square.
         params: See `Projection`, also for `per`, `dim` and `name`. Each group has its own α.
-        lr: `"auto"` takes the scale of α from the gradients. A number gives the textbook rule
-            α ← max(0, α + lr (Ω − max_value)), with Ω measured after each step.
+        lr: A number gives the textbook rule instead: α ← max(0, α + lr (Ω − max_value)), with Ω
+            measured after each step, and no scaling. The limit then holds only as training settles.
     """
 
-    edits_gradients = True
+    rule: Budget
 
     def __init__(
         self,
@@ -47,92 +51,89 @@ class NormBudget(WeightCallback):
         lr: Rate = "auto",
         name: str | None = None,
     ) -> None:
-        super().__init__(Selection(type(self).__name__, params, per, dim), name)
-        self._budget = Budget(max_value, Penalty(p, power), per, lr)
+        selection = Selection(type(self).__name__, params, per, dim)
+        terms = selection, p, power, arguments.positive("max_value", max_value)
+        gains = gains_for(lr)
+        super().__init__(TextbookBudget(*terms, gains) if gains else HeldBudget(*terms), name)
         self._mailbox = Mailbox()
+        self._key = self._generate_state_key(
+            name=name,
+            max_value=self.max_value,
+            p=int(p),
+            power=self.rule.power,
+            params=_stable(params),
+            per=per,
+            dim=dim,
+        )
 
     @property
     def max_value(self) -> float:
-        return self._budget.max_value
+        """It can be assigned during a fit."""
+        return self.rule.max_value
+
+    @max_value.setter
+    def max_value(self, value: float) -> None:
+        self.rule.max_value = arguments.positive("max_value", value)
 
     @property
     def multiplier(self) -> Tensor:
         """The current α: a scalar if `per="global"`, else one for each group, in order."""
-        self._collect()
-        value = self._budget.multiplier.value.to(self._budget.dtype, copy=True)
-        return value[0] if self.selection.per == "global" else value
+        return self._shaped(self._collected().state.value)
+
+    @property
+    def violation(self) -> Tensor:
+        """Ω − max_value after the last step, shaped like `multiplier`."""
+        return self._shaped(self._collected().violation)
+
+    @property
+    def satisfied(self) -> bool:
+        """Whether every group is within the budget; with a number for `lr`, in the recent mean."""
+        return bool(self._collected().is_met().all())
 
     @property
     def state_key(self) -> str:
-        selection, penalty = self.selection, self._budget.penalty
-        return self._generate_state_key(
-            name=self.name,
-            max_value=self.max_value,
-            p=int(penalty.p),
-            power=penalty.power,
-            params=_stable(selection.params),
-            per=selection.per,
-            dim=selection.dim,
-        )
+        return self._key
 
     def state_dict(self) -> dict[str, Any]:
-        self._collect()
-        return self._budget.state_dict()
+        return self._collected().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._mailbox.collect()
-        self._budget.load_state_dict(state_dict)
+        self._collected().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._collect()
+        self._collected()
         return self.__dict__
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._collect()
+        self._collected()
         super().setup(trainer, pl_module, stage)
 
-    def follow(self, weights: TrainedWeights, trainer: Trainer) -> None:
-        self._budget.attach(weights)
-
-    def detach(self) -> None:
-        super().detach()
-        self._budget.detach()
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Carry on from the state of a budget that differed only in its limit."""
+        saved = checkpoint.get("callbacks", {})
+        claimed = {callback.state_key for callback in trainer.callbacks}  # type: ignore[attr-defined]
+        kin = [k for k in saved.keys() - claimed if _without_limit(k) == _without_limit(self._key)]
+        if self._key not in saved and len(kin) == 1:
+            saved[self._key] = saved.pop(kin[0])
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.local_rank == 0:
-            self._mailbox.send(self._budget.state_dict())
+            self._mailbox.send(self.rule.state_dict)
 
-    def edit_gradients(self, optimizer: Optimizer, weighting: Tensor | float) -> None:
-        self._budget.add_gradient(optimizer, weighting)
+    def _collected(self) -> Budget:
+        if state := self._mailbox.collect():
+            self.rule.load_state_dict(state)
+        return self.rule
 
-    def loss_term(self) -> Tensor | float:
-        return self._budget.term()
+    def _shaped(self, values: Tensor) -> Tensor:
+        values = values.to(self.rule.dtype, copy=True)
+        return values[0] if self.rule.selection.per == "global" else values
 
-    def after_step(self, optimizer: Optimizer) -> None:
-        super().after_step(optimizer)
-        self._budget.update(optimizer)
 
-    def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        self._budget.cancel()
-        super().on_train_batch_end(trainer, *args, **kwargs)
-
-    def curves(self) -> dict[str, Tensor]:
-        budget, groups = self._budget, self._budget.groups()
-        if groups is None:
-            return {}
-        norms, multiplier = groups.norms(budget.penalty.p), budget.multiplier
-        at_limit = groups.by_name((norms >= 0.99 * budget.radius).to(torch.float32))
-        return {
-            **summary("norm", groups.by_name(norms)),
-            **summary("multiplier", groups.by_name(multiplier.value)),
-            **summary("violation", groups.by_name(norms**budget.penalty.power - self.max_value)),
-            **summary("at_limit", {name: x.mean() for name, x in at_limit.items()}),
-            "skipped_updates": multiplier.state["skipped"].max(),
-        }
-
-    def _collect(self) -> None:
-        if self.weights is None and (state := self._mailbox.collect()):
-            self._budget.load_state_dict(state)
+def _without_limit(key: object) -> str:
+    return re.sub(r"'max_value': [^,]*", "", str(key))
 
 
 def _stable(params: Params) -> object:

@@ -10,8 +10,9 @@ from torch import nn
 from torch_normnets import arguments
 from torch_normnets.axioms import check_axioms
 from torch_normnets.baselines import MLP
-from torch_normnets.callbacks.base import is_kind, logged_step, tensorboards, write_scalars
-from torch_normnets.constraints.sharding import is_sharded
+from torch_normnets.callbacks.curves import logged_step, tensorboards, write_scalars
+from torch_normnets.constraints.weights.layers import is_kind
+from torch_normnets.constraints.weights.sharding import is_sharded
 from torch_normnets.distances import Distance
 from torch_normnets.norms import Norm
 

@@ -4,6 +4,7 @@ import os
 import tempfile
 import uuid
 import weakref
+from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any
@@ -24,9 +25,9 @@ class Mailbox:
         # A worker's copy keeps the address. Any other copy gets one of its own.
         return Mailbox, ((self._path, self._owner),) if get_spawning_popen() else ()
 
-    def send(self, state: dict[str, Any]) -> None:
+    def send(self, state: Callable[[], dict[str, Any]]) -> None:
         if os.getpid() != self._owner:
-            torch.save(state, self._path)
+            torch.save(state(), self._path)
 
     def collect(self) -> dict[str, Any] | None:
         if os.getpid() != self._owner or not self._path.exists():

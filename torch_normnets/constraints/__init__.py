@@ -1,6 +1,6 @@
 """Constraint sets, projection and Lagrange multipliers. They need no Lightning."""
 
-from torch_normnets.constraints.constrain import constrain
+from torch_normnets.constraints.constrain import Handle, constrain
 from torch_normnets.constraints.lagrange import LagrangeConstraint
 from torch_normnets.constraints.sets import (
     Ball,
@@ -18,6 +18,7 @@ __all__ = [
     "Ball",
     "Box",
     "ConstraintSet",
+    "Handle",
     "LagrangeConstraint",
     "NonNegative",
     "Orthogonal",

@@ -1,13 +1,85 @@
-"""Projection for plain PyTorch and Fabric loops."""
+"""Rules in plain PyTorch and Fabric loops."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from torch_normnets.constraints.hooks import Closure, StepHooks, refuse_flat_shards, unwrapped
-from torch_normnets.constraints.projector import Projector, selection_for
-from torch_normnets.constraints.selection import Params, Per
+from torch_normnets import arguments
+from torch_normnets.constraints.driver import Driver
+from torch_normnets.constraints.hooks import refuse_flat_shards, unwrapped
+from torch_normnets.constraints.rules.base import Rule
+from torch_normnets.constraints.rules.projection import Projector
 from torch_normnets.constraints.sets import ConstraintSet
-from torch_normnets.constraints.training import TrainedWeights
+from torch_normnets.constraints.weights.selection import Params, Per
+
+
+class Handle:
+    """Keeps a limit, a budget or a penalty on the steps of an optimizer, until it is removed.
+
+    `constrain` and a callback's `attach` return one. As a context manager, it removes itself.
+    """
+
+    def __init__(
+        self,
+        rule: Rule,
+        model: nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer],
+        steps: int | None = None,
+    ) -> None:
+        optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer]
+        refuse_flat_shards(rule.owner, model, *optimizers)
+        optimizers = list(map(unwrapped, optimizers))
+        # Rules on one optimizer share a driver, which orders them and sees where they overlap.
+        driver = vars(optimizers[0]).get("_normnets_driver")
+        if driver is None or driver.optimizers != optimizers:
+            driver = Driver(optimizers)
+        self._rule, self._driver = rule, driver
+        if steps is not None:
+            self._driver.clock.total = arguments.count("steps", steps)
+        self.is_attached = True
+        try:
+            self._driver.add(rule, model)
+            self._driver.repair()
+        except BaseException:
+            self.remove()
+            raise
+        vars(optimizers[0])["_normnets_driver"] = self._driver
+
+    def remove(self) -> None:
+        """End it. A budget keeps its multipliers."""
+        if self.is_attached:
+            self._driver.remove(self._rule)
+        self.is_attached = False
+
+    @torch.no_grad()
+    def curves(self) -> dict[str, float]:
+        """The current value of each curve, without the callback's prefix. Every rank must call it.
+
+        A projection's `violation` is that of the step after the previous call.
+        """
+        if not self.is_attached:
+            raise RuntimeError("This handle was removed. Read its curves before that.")
+        curves = {name: value.item() for name, value in self._rule.curves().items()}
+        self._rule.measures = True
+        return curves
+
+    def state_dict(self) -> dict[str, Any]:
+        """What to save beside the model's and the optimizer's state. Every rank must call it."""
+        return {"steps": self._driver.clock.done, "rule": self._rule.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Carry on from a saved state."""
+        self._driver.clock.done = state["steps"]
+        self._rule.load_state_dict(state["rule"])
+
+    def __enter__(self) -> "Handle":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
 
 
 def constrain(
@@ -19,8 +91,8 @@ def constrain(
     per: Per = "unit",
     dim: int | None = None,
     tangent: bool = False,
-) -> StepHooks:
-    """Project the selected weights onto a set after every step of `optimizer`.
+) -> Handle:
+    """Project the selected weights onto a set, now and after every step of `optimizer`.
 
     Args:
         model: It is not changed: it gets no hooks, attributes or state-dict keys.
@@ -34,7 +106,7 @@ def constrain(
         tangent: For a `Sphere`, also remove the radial part of the gradient before the step.
 
     Returns:
-        A handle, whose `remove()` ends the constraint.
+        A `Handle`, whose `remove()` ends the constraint.
 
     Example:
         >>> import torch
@@ -47,26 +119,5 @@ def constrain(
         >>> model.weight.detach().norm(dim=1)
         tensor([0.5000, 0.5000])
     """
-    selection = selection_for("constrain", onto, params, per, dim, tangent)
-    refuse_flat_shards("constrain", model, optimizer)
-    optimizer = unwrapped(optimizer)
-    weights = TrainedWeights(model, selection)
-    weights.begin([optimizer])
-    weights.refuse_if_idle()
-    projector = Projector(weights, onto, tangent)
-
-    def before(optimizer: Optimizer, closure: Closure | None) -> Closure | None:
-        if not tangent:
-            return closure
-        if closure is None:
-            projector.remove_radial_gradient(optimizer)
-            return None
-
-        def evaluate() -> object:
-            loss = closure()
-            projector.remove_radial_gradient(optimizer)
-            return loss
-
-        return evaluate
-
-    return StepHooks(optimizer, before, projector.after_step)
+    rule = Projector("constrain", onto, params, per, dim, tangent)
+    return Handle(rule, model, optimizer)

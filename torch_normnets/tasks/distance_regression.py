@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from torch_normnets import arguments
-from torch_normnets.callbacks.base import is_logging_step
+from torch_normnets.callbacks.curves import is_logging_step
 from torch_normnets.diagnostics.metrics import RelativeError
 from torch_normnets.distances import Distance
 from torch_normnets.tasks.running import planned_steps
@@ -49,7 +49,9 @@ class DistanceRegression(LightningModule):
 
     def configure_optimizers(self) -> Any:
         self._steps = steps = planned_steps(self)
-        optimizer = torch.optim.Adam(self.parameters(), self.lr, betas=(0.9, 0.99), fused=True)
+        # Under mixed precision, Lightning refuses to clip the gradients of a fused optimizer.
+        fused = not self.trainer.gradient_clip_val
+        optimizer = torch.optim.Adam(self.parameters(), self.lr, betas=(0.9, 0.99), fused=fused)
         schedule = torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda step: min(1, (step + 1) / 50) * max(0, 1 - step / steps)
         )

@@ -1,6 +1,7 @@
 """Fits a norm to labelled points."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, distributed, nn
 
 from torch_normnets import arguments
-from torch_normnets.callbacks.base import is_logging_step
+from torch_normnets.callbacks.curves import is_logging_step
 from torch_normnets.distances import Distance
 from torch_normnets.norms import Norm
 from torch_normnets.tasks.optimizer import AdamThenLBFGS
@@ -61,6 +62,20 @@ class NormRegression(LightningModule):
     def configure_optimizers(self) -> AdamThenLBFGS:
         return AdamThenLBFGS(self.head.parameters(), self.lr)
 
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
+    ) -> None:
+        """A scaler would keep the closure from L-BFGS, and half precision would blur its losses."""
+        plugin: Any = self.trainer.precision_plugin
+        scaler = getattr(plugin, "scaler", None)
+        if scaler is not None and self._optimizer.is_polishing:
+            plugin.scaler = None
+        try:
+            optimizer.step(closure=optimizer_closure)
+        finally:
+            if scaler is not None:
+                plugin.scaler = scaler
+
     def on_train_start(self) -> None:
         x, target, is_whole = self._sample or self._sampled(self.trainer.train_dataloader)
         _check(self.head, x, target)
@@ -84,7 +99,9 @@ class NormRegression(LightningModule):
         if self._held and (self._recipe.relabelled or self._optimizer.is_polishing):
             batch = self._held
         scale = self._recipe.label_scale
-        loss = (self._errors(batch) / scale).square().mean()
+        is_exact = self._optimizer.is_polishing
+        with torch.autocast(self.device.type, enabled=False) if is_exact else nullcontext():
+            loss = (self._errors(batch) / scale).square().mean()
         if is_logging_step(self.trainer):
             self.log("train_mse", loss * scale**2, prog_bar=True)
         return loss

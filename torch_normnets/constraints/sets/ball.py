@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from torch_normnets import arguments
-from torch_normnets.constraints.precision import margin, norms
 from torch_normnets.constraints.sets.base import ConstraintSet
 from torch_normnets.constraints.sets.box import Box
 from torch_normnets.constraints.sets.simplex import Simplex
+from torch_normnets.constraints.weights.precision import margin, norms
 
 
 class Ball(ConstraintSet):

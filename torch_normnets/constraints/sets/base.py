@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
-from torch_normnets.constraints.precision import measuring_dtype, norms
+from torch_normnets.constraints.weights.precision import measuring_dtype, norms
 
 
 class ConstraintSet(ABC):

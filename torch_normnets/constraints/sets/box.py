@@ -4,8 +4,8 @@ import math
 
 from torch import Tensor
 
-from torch_normnets.constraints.precision import inward
 from torch_normnets.constraints.sets.base import ConstraintSet
+from torch_normnets.constraints.weights.precision import inward
 
 
 class Box(ConstraintSet):
@@ -29,8 +29,11 @@ class Box(ConstraintSet):
         return self.low <= 0 <= self.high
 
     def project(self, x: Tensor) -> Tensor:
-        self._checked(x)
-        return x.clamp(inward(self.low, self.high, x), inward(self.high, self.low, x))
+        return x.clamp(*self.bounds(self._checked(x)))
+
+    def bounds(self, x: Tensor) -> tuple[float, float]:
+        """The bounds as the type of `x` can hold them."""
+        return inward(self.low, self.high, x), inward(self.high, self.low, x)
 
 
 class NonNegative(Box):

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from torch_normnets import arguments
-from torch_normnets.constraints.precision import margin, norms
 from torch_normnets.constraints.sets.base import ConstraintSet
+from torch_normnets.constraints.weights.precision import margin, norms
 
 
 class Shell(ConstraintSet):
@@ -31,13 +31,23 @@ class Shell(ConstraintSet):
 
     def project(self, x: Tensor) -> Tensor:
         lengths = norms(self._checked(x), 2, (x.ndim - 1,))
+        filling = self.filling(lengths, margin(x)) / max(1, x.shape[-1]) ** 0.5
+        return (x * self.factors(lengths, margin(x))).add_(filling).to(x.dtype)
+
+    def factors(self, lengths: Tensor, margin: float) -> Tensor:
+        """What vectors of these lengths are multiplied by: exactly 1 inside."""
+        factors = lengths.clamp(*self._aims(margin)) / lengths
+        is_kept = (lengths == lengths.clamp(self.min_radius, self.max_radius)) | _vanished(lengths)
+        return factors.masked_fill_(is_kept, 1)
+
+    def filling(self, lengths: Tensor, margin: float) -> Tensor:
+        """The length of the vector of equal entries that is then added: zero unless it vanished."""
+        return _vanished(lengths).to(lengths.dtype) * self._aims(margin)[0]
+
+    def _aims(self, margin: float) -> tuple[float, float]:
         low, high = self.min_radius, self.max_radius
-        room = min(margin(x), (high - low) / (high + low))
-        wanted = lengths.clamp(low * (1 + room), high * (1 - room))
-        inside = (low <= lengths) & (lengths <= high)
-        vanished = ~inside & (lengths < 1e3 * torch.finfo(lengths.dtype).tiny ** 0.5)
-        factors = (wanted / lengths).masked_fill(inside | vanished, 1)
-        return (x * factors).add_(vanished * wanted / max(1, x.shape[-1]) ** 0.5).to(x.dtype)
+        margin = min(margin, (high - low) / (high + low))
+        return low * (1 + margin), high * (1 - margin)
 
 
 class Sphere(Shell):
@@ -52,3 +62,7 @@ class Sphere(Shell):
 
     def __repr__(self) -> str:
         return f"Sphere(radius={self.radius})"
+
+
+def _vanished(lengths: Tensor) -> Tensor:
+    return lengths < 1e3 * torch.finfo(lengths.dtype).tiny ** 0.5

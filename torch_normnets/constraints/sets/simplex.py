@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from torch_normnets import arguments
-from torch_normnets.constraints.precision import widest
 from torch_normnets.constraints.sets.base import ConstraintSet
+from torch_normnets.constraints.weights.precision import widest
 
 
 class Simplex(ConstraintSet):

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from torch_normnets import arguments
-from torch_normnets.constraints.precision import margin, measuring_dtype
 from torch_normnets.constraints.sets.base import ConstraintSet
+from torch_normnets.constraints.weights.precision import is_half, margin, widest
 
 
 class SpectralBall(ConstraintSet):
@@ -48,4 +48,6 @@ def _svd(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if x.shape[-2] < x.shape[-1]:  # LAPACK takes twice as long for a wide matrix
         left, values, right = _svd(x.mT)
         return right.mT, values, left.mT
-    return torch.linalg.svd(x.to(measuring_dtype(x)), full_matrices=False)
+    # A GPU's own float32 decomposition is off by 1e-4, and so are products of it under TF32.
+    is_exact = x.is_cpu and not is_half(x) and torch.get_float32_matmul_precision() == "highest"
+    return torch.linalg.svd(x if is_exact else x.to(widest(x.device)), full_matrices=False)

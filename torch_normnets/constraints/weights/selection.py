@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
+from itertools import pairwise
 from typing import Literal, get_args
 
 from torch import Tensor, nn
@@ -11,7 +13,8 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 
 from torch_normnets import arguments
-from torch_normnets.constraints.weights import Weight, unit_axis, unit_blocks
+from torch_normnets.constraints.weights.layers import Layout, known_layout
+from torch_normnets.constraints.weights.weight import Weight
 
 Params = str | Sequence[str] | Callable[[str, nn.Parameter], bool] | None
 Per = Literal["unit", "tensor", "global"]
@@ -30,8 +33,16 @@ class _Candidate:
     computed: bool = False
 
     @property
-    def is_known(self) -> bool:
-        return unit_axis(self.layer, self.attribute) is not None
+    def layout(self) -> Layout | None:
+        return known_layout(self.layer, self.attribute, self.names[0], self.tensor)
+
+    @property
+    def entries(self) -> tuple[object, int, int]:
+        """The device and range of its memory, or its identity. It is the same for tied weights."""
+        x = self.tensor
+        if type(x) is not nn.Parameter or not x.data_ptr():  # lazy, sharded or on no device
+            return id(x), 0, 0
+        return x.device, x.data_ptr(), x.data_ptr() + x.numel() * x.element_size()
 
 
 @dataclass(frozen=True)
@@ -65,36 +76,55 @@ class Selection:
             chosen = [c for c in candidates if globs(c.names[0], c.tensor)]  # type: ignore[arg-type]
             globs = []
         elif globs is None:
-            known = [c for c in candidates if c.is_known]
+            known = [c for c in candidates if c.layout]
             chosen, globs = known if any(c.tensor.requires_grad for c in known) else [], []
         else:
             chosen = [c for glob in globs for c in self._matching(glob, candidates)]
         if not chosen:
             raise self._nothing(None, candidates)
 
-        keys: dict[int, list[str]] = {}
+        tied: dict[object, dict[str, Tensor]] = {}
         for candidate in candidates:
-            keys.setdefault(id(candidate.tensor), []).append(candidate.key)
-        named = {id(c.tensor) for c in chosen if not set(c.names).isdisjoint(globs)}
+            tied.setdefault(candidate.entries, {})[candidate.key] = candidate.tensor
+        named = {c.entries for c in chosen if not set(c.names).isdisjoint(globs)}
         wanted, weights = set(map(id, chosen)), {}
         for c in candidates:
-            if id(c) in wanted and id(c.tensor) not in weights and self._is_usable(c):
-                weight = Weight(c.names[0], c.tensor, c.layer, c.attribute, (*keys[id(c.tensor)],))
-                weight.axis, weight.blocks = self._layout(c)
-                weight.named = id(c.tensor) in named
-                weights[id(c.tensor)] = weight
+            if id(c) in wanted and (at := c.entries) not in weights and self._is_usable(c):
+                place = c.names[0], c.tensor, c.layer, c.attribute
+                weights[at] = Weight(*place, *self._layout(c), keys=tied[at], named=at in named)
         if not weights:
             raise self._nothing(None, candidates)
+        for (a, first), (b, second) in pairwise(
+            sorted(weights.items(), key=lambda item: item[0][1])
+        ):
+            are_dense = first.tensor.is_contiguous() and second.tensor.is_contiguous()
+            if a[0] == b[0] and b[1] < a[2] and are_dense:
+                raise ValueError(
+                    f"{self.owner}: {first.name} and {second.name} share only some of their "
+                    "entries, which would be limited twice. Select one of them with params=."
+                )
         return list(weights.values())
 
-    def _matching(self, glob: str, candidates: list[_Candidate]) -> list[_Candidate]:
-        def matches(name: str) -> bool:
-            return fnmatchcase(name, glob) or name.startswith(glob + ".")
+    def left_out(self, model: nn.Module, weights: Sequence[Weight]) -> list[str]:
+        """The trainable matrices within reach of `params` that belong to no known layer."""
+        if callable(self.params):
+            return []
+        globs = [self.params] if isinstance(self.params, str) else self.params or ["*"]
+        taken = {key for weight in weights for key in weight.keys}
+        return [
+            c.names[0]
+            for c in _candidates(model, "", "")
+            if c.key not in taken and c.tensor.requires_grad and not is_lazy(c.tensor)
+            if sum(size > 1 for size in c.tensor.shape) > 1
+            if any(_matches(glob, name) for glob in globs for name in c.names)
+        ]
 
+    def _matching(self, glob: str, candidates: list[_Candidate]) -> list[_Candidate]:
+        matches = partial(_matches, glob)
         found = [c for c in candidates if any(map(matches, c.names))]
         # A glob that would match any last part of a name is about a submodule, not a parameter.
         by_name = [c for c in found if not matches(c.names[0].rpartition(".")[0] + ".\0")]
-        chosen = [c for c in found if c.is_known] or by_name
+        chosen = [c for c in found if c.layout] or by_name
         if not chosen:
             raise self._nothing(glob, candidates, found)
         return chosen
@@ -110,30 +140,29 @@ class Selection:
             )
         return True
 
-    def _layout(self, candidate: _Candidate) -> tuple[int, int]:
+    def _layout(self, candidate: _Candidate) -> Layout:
         name, tensor = candidate.names[0], candidate.tensor
         if not tensor.is_floating_point() and tensor.requires_grad:
             raise TypeError(f"{self.owner} needs real weights, but {name} is {tensor.dtype}.")
-        axis = unit_axis(candidate.layer, candidate.attribute)
         if not is_lazy(tensor) and tensor.ndim < 2:
-            return 0, 1
+            return Layout()
         if self.dim is not None and not is_lazy(tensor):
             if not -tensor.ndim <= self.dim < tensor.ndim:
                 raise ValueError(
                     f"{self.owner}: dim={self.dim}, but {name} has {tensor.ndim} axes."
                 )
-            return self.dim % tensor.ndim, 1
+            return Layout(self.dim % tensor.ndim)
         if self.dim is not None:
             raise ValueError(
                 f"{self.owner}: {name} is lazy. Run one batch through the model first."
             )
-        if axis is None and self.per == "unit" and self.needs_units:
+        if candidate.layout is None and self.per == "unit" and self.needs_units:
             raise ValueError(
                 f"{self.owner} cannot tell which axis of {name} {list(tensor.shape)} counts the "
                 f"hidden units, as it does not know {type(candidate.layer).__name__}. Pass dim=, "
                 'or per="tensor".'
             )
-        return (0, 1) if axis is None else (axis, unit_blocks(candidate.layer))
+        return candidate.layout or Layout()
 
     def _nothing(
         self, glob: str | None, candidates: list[_Candidate], skipped: Sequence[_Candidate] = ()
@@ -156,9 +185,8 @@ class Selection:
         )
 
 
-def bound_together(weights: Sequence[Weight], per: Per) -> list[Sequence[Weight]]:
-    """The smallest batches of weights that no group reaches beyond."""
-    return [weights] if per == "global" and weights else [[weight] for weight in weights]
+def _matches(glob: str, name: str) -> bool:
+    return fnmatchcase(name, glob) or name.startswith(glob + ".")
 
 
 def _candidates(layer: nn.Module, prefix: str, key_prefix: str) -> Iterator[_Candidate]:

@@ -1,0 +1,1 @@
+"""Rules that move a multiplier, each a pure function of its state."""

@@ -1,0 +1,1 @@
+"""What happens at an optimizer step. `driver.py` says when."""

@@ -1,0 +1,240 @@
+"""Puts selected weights back into a set."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import SGD, Adagrad, Optimizer, SparseAdam
+
+from torch_normnets.constraints.rules.base import Clock, Step, WeightRule, shares, summary
+from torch_normnets.constraints.sets import Ball, Box, ConstraintSet, NonNegative, Shell, Sphere
+from torch_normnets.constraints.sets.spectral import SpectralBall
+from torch_normnets.constraints.weights import precision
+from torch_normnets.constraints.weights.groups import Groups
+from torch_normnets.constraints.weights.points import Points
+from torch_normnets.constraints.weights.selection import Params, Per, Selection
+from torch_normnets.constraints.weights.weight import Weight
+
+
+class Projector(WeightRule):
+    order = 2
+    holds_limit = True
+
+    def __init__(
+        self,
+        owner: str,
+        onto: ConstraintSet,
+        params: Params,
+        per: Per,
+        dim: int | None,
+        tangent: bool,
+    ) -> None:
+        super().__init__(Selection(owner, params, per, dim, getattr(onto, "axes", 1) == 1))
+        self.tangent = self.needs_steps = tangent
+        self._violations: dict[str, Tensor] = {}
+        self._versions: dict[Weight, int] = {}
+        """Of sparse embeddings, when all their rows were last known to be in the set."""
+        self.assign(onto)
+
+    def assign(self, onto: ConstraintSet) -> None:
+        owner = self.selection.owner
+        if not isinstance(onto, ConstraintSet):
+            raise TypeError(
+                f"{owner} needs a set such as Ball(3.0), or your own subclass of ConstraintSet, "
+                f"but got {onto!r}."
+            )
+        if self.tangent and not isinstance(onto, Sphere):
+            raise ValueError(
+                f"tangent=True stops the gradient from changing lengths, which suits a Sphere but "
+                f"would keep weights from moving freely in {onto}. Leave it out."
+            )
+        if onto.axes == 2 and self.selection.per == "global":
+            raise ValueError(f'{onto} is a set of matrices, so it cannot be per="global".')
+        if "weights" in vars(self):
+            self._check_weights(onto)
+        self.onto, self._versions = onto, {}
+        # Subclasses may project otherwise, so only these very classes are done in place.
+        p = onto.p if type(onto) is Ball else None
+        self._radial = onto if p == 2 or type(onto) in (Shell, Sphere) else None
+        self._box = onto if type(onto) in (Box, NonNegative) else None
+        if isinstance(onto, Ball) and p == math.inf:
+            self._box = Box(-onto.radius, onto.radius)
+        self.only_shrinks = bool(p or (self._box and self._box.keeps_zeros))
+
+    def begin(self, model: nn.Module, optimizers: Sequence[Optimizer], clock: Clock) -> None:
+        super().begin(model, optimizers, clock)
+        if self.tangent:
+            self.weights.refuse_sparse("tangent=True")
+        self._check_weights(self.onto)
+
+    def end(self) -> None:
+        super().end()
+        self._violations, self._versions, self.measures = {}, {}, False
+
+    def edit_gradients(self, step: Step) -> None:
+        self._versions = {w: v for w, v in self._versions.items() if v == w.tensor._version}
+        if self.tangent and (mine := self.weights.of(step.optimizer)):
+            groups = self.weights.groups(self.weights.trained)
+            points, grads = groups.masked(), groups.gradients(mine)
+            along, squares = groups.dots((grads, points), (points, points))
+            groups.add_(grads, points, -along / squares.clamp(min=1e-30))
+
+    def after_step(self, step: Step) -> None:
+        moved = self.weights.moved_by(step.optimizer)
+        if self.measures:
+            self._violations |= dict(self._distances(moved))
+            self.measures = len(moved) < len(self.weights.scope) > len(self._violations)
+        if (
+            self._versions
+            and self.selection.per == "unit"
+            and _moves_only_seen_rows(step.optimizer)
+        ):
+            by_row = [w for w in moved if w in self._versions and _has_sparse_gradient(w)]
+            moved = [weight for weight in moved if weight not in by_row]
+            for weight in by_row:
+                rows = weight.tensor.grad._indices()[0]  # type: ignore[union-attr]
+                weight.tensor[rows] = self._nearest(weight.tensor[rows])
+                self._versions[weight] = weight.tensor._version
+        self._project(moved)
+
+    def enforce(self) -> None:
+        self._project(self.weights.scope)
+
+    def holds(self) -> bool:
+        if (groups := self.groups()) is None:
+            return True
+        # Half precision can hold a point inside a solid set, but none on a thin one.
+        is_solid = isinstance(self.onto, (Ball, Box, SpectralBall))
+        rounding = max(2e-6 * self.onto.axes**2, 0 if is_solid else 2 * groups.margin)
+        by_tensor = self.onto.axes != 1 or self.selection.per != "unit"
+        sizes = groups.by_name(groups.norms(2))
+        excesses = [
+            (distance - rounding * (sizes[name].norm() if by_tensor else sizes[name])).max()
+            for name, distance in self._distances(self.weights.scope)
+            if distance.numel()
+        ]
+        return not any(excess > 0 for excess in excesses)
+
+    def curves(self) -> dict[str, Tensor]:
+        violations, self._violations = self._violations, {}
+        if (groups := self.groups()) is None:
+            return {}
+        onto, slack = self.onto, max(1e-5, 2 * groups.margin)
+        norms = groups.norms(onto.p if isinstance(onto, Ball) else 2)
+        at_limit = {name: violation > 0 for name, violation in violations.items()}
+        if isinstance(onto, Ball):
+            at_limit = groups.by_name(norms >= onto.radius * (1 - slack))
+        elif isinstance(onto, Shell):
+            is_within = (norms > onto.min_radius * (1 + slack)) & (
+                norms < onto.max_radius * (1 - slack)
+            )
+            at_limit = groups.by_name(~is_within)
+        return {
+            **summary("norm", groups.by_name(norms)),
+            **shares("at_limit", at_limit),
+            **summary("violation", {name: x.max() for name, x in violations.items()}),
+        }
+
+    def refuse_pruning(self, name: str, onto: ConstraintSet) -> None:
+        if not onto.keeps_zeros:
+            raise ValueError(
+                f"{name} is pruned, and the nearest point of {onto} would undo the pruning. "
+                "Leave it out with params=, or use a set that keeps zeros, such as Ball or Sphere."
+            )
+
+    def _check_weights(self, onto: ConstraintSet) -> None:
+        for weight in self.weights.selected:
+            if weight.mask is not None:
+                self.refuse_pruning(weight.name, onto)
+            if onto.axes == 2 and not is_lazy(weight.tensor) and weight.tensor.ndim < 2:
+                raise ValueError(f"{onto} needs matrices, but {weight.name} is not one.")
+
+    def _project(self, weights: Sequence[Weight]) -> None:
+        in_place, others = self._split(weights)
+        if in_place and isinstance(self._box, Box):
+            _clamp_(self.weights.groups(in_place).tensors(), self._box)
+        elif in_place and isinstance(self._radial, (Ball, Shell)):
+            _rescale_(self.weights.groups(in_place), self._radial)
+        for points in Points.of(others, self.onto.axes, self.selection.per):
+            old = points.read()
+            points.write(points.with_padding(old, self._nearest(old)))
+        if self.onto.axes < 2:
+            self._versions |= {w: w.tensor._version for w in self.weights.sparse if w in weights}
+
+    def _split(self, weights: Sequence[Weight]) -> tuple[Sequence[Weight], Sequence[Weight]]:
+        """Those that can be projected in place, and those that need their zeros looked after."""
+        if self.only_shrinks and (self._radial or self._box):
+            return weights, []
+        pruned = [weight for weight in weights if weight.mask is not None]
+        if pruned:
+            self.refuse_pruning(pruned[0].name, self.onto)
+        special = [w for w in weights if w.padding_row is not None or w in pruned]
+        if not (self._radial or self._box) or (special and self.selection.per == "global"):
+            return [], weights
+        return [weight for weight in weights if weight not in special], special
+
+    def _distances(self, weights: Sequence[Weight]) -> Iterator[tuple[str, Tensor]]:
+        """From the set, of each point, under its weight's name."""
+        in_place, others = self._split(weights) if self._radial else ([], weights)
+        if in_place and isinstance(onto := self._radial, (Ball, Shell)):
+            groups = self.weights.groups(in_place)
+            norms = groups.norms(2)
+            bounds = (
+                (0, onto.radius) if isinstance(onto, Ball) else (onto.min_radius, onto.max_radius)
+            )
+            yield from groups.by_name((norms - norms.clamp(*bounds)).abs()).items()
+        found: dict[str, list[Tensor]] = {}
+        for points in Points.of(others, self.onto.axes, self.selection.per):
+            old = points.read()
+            old = old.to(precision.measuring_dtype(old))
+            change = points.with_padding(old, self._nearest(old)) - old
+            name = "" if self.selection.per == "global" else points.members[0].name
+            distances = change.flatten(-max(1, self.onto.axes)).norm(dim=-1)
+            found.setdefault(name, []).append(distances.flatten())
+        yield from ((name, torch.cat(parts)) for name, parts in found.items())
+
+    def _nearest(self, points: Tensor) -> Tensor:
+        with torch.autocast("cpu" if points.is_meta else points.device.type, enabled=False):
+            nearest = self.onto.project(points)
+        if nearest.shape != points.shape:
+            raise ValueError(f"{self.onto}.project turned {points.shape} into {nearest.shape}.")
+        return nearest
+
+
+def _clamp_(tensors: list[Tensor], box: Box) -> None:
+    for dtype in {x.dtype for x in tensors}:
+        alike = [x for x in tensors if x.dtype == dtype]
+        low, high = box.bounds(alike[0])
+        if alike[0].is_cpu:  # one pass instead of two
+            for x in alike:
+                x.clamp_(low, high)
+        else:
+            torch._foreach_clamp_min_(alike, low)
+            torch._foreach_clamp_max_(alike, high)
+
+
+def _rescale_(groups: Groups, onto: Ball | Shell) -> None:
+    tensors = groups.tensors()
+    # `renorm_` scales a tensor while it is still in the cache. It adds 1e-7 to each length.
+    is_exact = isinstance(onto, Ball) and onto.radius > 0.05 and groups.dtype == torch.float32
+    if isinstance(onto, Ball) and is_exact and groups.are_plain_rows():
+        for x in tensors:
+            x.renorm_(2, 0, onto.radius)
+        return
+    lengths = groups.norms(2)
+    groups.multiply_(tensors, onto.factors(lengths, groups.margin))
+    if isinstance(onto, Shell):
+        filling = onto.filling(lengths, groups.margin) * groups.entries.rsqrt()
+        if not filling.is_cpu or filling.any():
+            torch._foreach_add_(tensors, groups.spread(filling))
+
+
+def _has_sparse_gradient(weight: Weight) -> bool:
+    return weight.tensor.grad is not None and weight.tensor.grad.is_sparse
+
+
+def _moves_only_seen_rows(optimizer: Optimizer) -> bool:
+    coasts = any(g.get("momentum") or g.get("weight_decay") for g in optimizer.param_groups)
+    return type(optimizer) in (SparseAdam, Adagrad, SGD) and not coasts

@@ -1,0 +1,1 @@
+"""Which weights, their units and groups, their shards and their precision."""

@@ -157,3 +157,12 @@ def test_the_multiplier_carries_on_under_a_slightly_different_budget(lr, tmp_pat
     trainer(before, saver, max_epochs=8, enable_checkpointing=True).fit(Regression(), batches())
     trainer(after, max_steps=57).fit(Regression(), batches(), ckpt_path=tmp_path / "half.ckpt")
     assert after.multiplier.item() == pytest.approx(before.multiplier.item(), rel=0.15)
+
+
+def test_a_fit_that_stops_while_they_come_in_returns_weights_that_are_inside():
+    model, budget = Regression(), NormBudget(0.5)
+    model.on_train_epoch_end = lambda: setattr(model.trainer, "should_stop", True)
+    with pytest.warns(UserWarning, match="still bringing the weights in"):
+        trainer(budget, max_epochs=1000).fit(model, batches())
+    assert torch.cat([model.first.weight, model.last.weight.T], 1).norm() < 0.50001
+    assert budget.satisfied

@@ -259,3 +259,11 @@ def test_a_sparse_embedding_that_is_loaded_mid_run():
         table(torch.tensor([1])).sum().backward()
         optimizer.step()
         assert table.weight.norm(dim=1).max() < 0.50001
+
+
+@pytest.mark.parametrize("make", [MaxNorm, partial(NormBudget, per="unit")])
+def test_a_lazy_layer_joins_once_it_has_weights(make):
+    model = Regression()
+    model.first = nn.LazyLinear(6)
+    trainer(make(0.1), max_epochs=2).fit(model, batches())
+    assert lengths(model).max() < 0.10001

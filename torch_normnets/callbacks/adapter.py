@@ -167,6 +167,8 @@ class Adapter(Callback):
             ascent.refuse_lost_weights()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for rule in self.driver.rules:
+            rule.finish()
         self.driver.repair()
         if self._logs and self.driver.steps_seen > self._drawn_at:
             self._draw(trainer)

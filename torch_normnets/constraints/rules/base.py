@@ -63,6 +63,9 @@ class Rule:
     def follow(self, optimizers: Sequence[Optimizer]) -> None:
         """These replace the optimizers so far."""
 
+    def finish(self) -> None:
+        """The last step of the run has been taken."""
+
     def end(self) -> None:
         """Drop those references, so that it can be pickled and used again."""
 

@@ -1,5 +1,6 @@
 """A budget that holds at every step: it reads its multipliers from the gradient, and reprojects."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,6 +45,16 @@ class HeldBudget(Budget):
         super().begin(model, optimizers, clock)
         self._clock = clock
         self.groups()
+
+    def finish(self) -> None:
+        if self._inside_by > 0:
+            warnings.warn(
+                f"The fit ended while {self.owner} was still bringing the weights in, so they were "
+                f"scaled the rest of the way at once, by up to {self.state.ceiling.max():.3g}. "
+                "Train for longer, or give the Trainer a length nearer to that of the run.",
+                stacklevel=2,
+            )
+            self._inside_by, self.state = 0, self.state._replace(ceiling=self.state.ceiling**0)
 
     def end(self) -> None:
         super().end()

@@ -97,8 +97,8 @@ class Selection:
         for (a, first), (b, second) in pairwise(
             sorted(weights.items(), key=lambda item: item[0][1])
         ):
-            are_dense = first.tensor.is_contiguous() and second.tensor.is_contiguous()
-            if a[0] == b[0] and b[1] < a[2] and are_dense:
+            overlap = a[0] == b[0] and b[1] < a[2]
+            if overlap and first.tensor.is_contiguous() and second.tensor.is_contiguous():
                 raise ValueError(
                     f"{self.owner}: {first.name} and {second.name} share only some of their "
                     "entries, which would be limited twice. Select one of them with params=."

@@ -17,6 +17,7 @@ from tests.training import KINDS, Recorder, Reference, Regression, batches, trai
 from torch_normnets import DeepNorm, LagrangeConstraint
 from torch_normnets.callbacks import (
     DualAscent,
+    Lipschitz,
     MaxNorm,
     NormBudget,
     NormPenalty,
@@ -64,6 +65,7 @@ def all_at_once(model_class, *extra, ckpt_path=None, **options):
         MaxNorm(1.2, params="last.*", per="global"),
         Projection(Sphere(1.0), params="first.*", tangent=True),
         NormPenalty(0.01, p=1),
+        anchored := NormPenalty(0.1, per="tensor", relative=True, center="initial", blocks=2),
         ParameterNormMonitor(),
         DualAscent(),
         Callback(),  # any callback of the user's may replace weights
@@ -73,7 +75,7 @@ def all_at_once(model_class, *extra, ckpt_path=None, **options):
     logger = os.environ.get("LOCAL_RANK", "0") == "0" and Recorder()
     fitter = trainer(*callbacks, *extra, logger=logger, log_every_n_steps=3, **options)
     fitter.fit(model, data, ckpt_path=ckpt_path)
-    return dict(whole(model).state_dict()), budget.multiplier
+    return dict(whole(model).state_dict()), budget.multiplier, anchored.state_dict()
 
 
 def assert_same_on_both_ranks(value):
@@ -167,6 +169,12 @@ def check_shards():
         (lambda: NormBudget(2.0), 2),  # one for the gradient, and one after the step
         (lambda: NormBudget(1.0, p=1, per="unit"), 2),
         (lambda: MaxNorm(1.0, p=1), None),
+        (lambda: MaxNorm(0.2, relative=True, center="initial"), 1),
+        (lambda: MaxNorm(0.2, per="global", relative=True, center="initial"), 1),
+        (lambda: MaxNorm(0.2, p=1, relative=True, center="initial"), None),
+        (lambda: NormBudget(0.2, per="tensor", relative=True, center="initial"), 2),
+        (lambda: MaxNorm(0.5, params=["1", "up"], per="tensor", blocks=3), 1),
+        (lambda: Lipschitz(0.8, relative=True), None),
     ]:
         *sharded, calls = run(make, True)
         assert_close(sharded, list(run(make, False)[:2]), **CLOSE)

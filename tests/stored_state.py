@@ -12,7 +12,13 @@ import torch_normnets as tn
 from examples.road_distances import one_way_grid
 from tests.heads import DISTANCES, FEATURES, NORMS, scrambled
 from tests.training import Regression, batches, trainer
-from torch_normnets.callbacks import DualAscent, NormBudget
+from torch_normnets.callbacks import (
+    DualAscent,
+    Lipschitz,
+    MaxNorm,
+    NormBudget,
+    ParameterNormMonitor,
+)
 from torch_normnets.datamodules import GraphDataModule, HullDataModule
 from torch_normnets.tasks import NormRegression, fit_graph
 
@@ -36,6 +42,23 @@ def constrained_run(lr, epochs, max_steps=-1, **resume):
     fitter.fit(model, batches(), **resume)
     multipliers = [holder.multiplier for holder in (*budgets, model.constraint)]
     return fitter, {"multipliers": multipliers, "weight": model.first.weight.detach()}
+
+
+def anchored_run(epochs, **resume):
+    model, monitor = Regression(), ParameterNormMonitor()
+    limits = [
+        MaxNorm(1.2, relative=True, params="first.*"),
+        NormBudget(0.3, per="tensor", relative=True, center="initial", blocks=2),
+        Lipschitz(1.1, relative=True, params="last.*"),
+    ]
+    fitter = trainer(*limits, monitor, max_epochs=epochs)
+    fitter.fit(model, batches(), **resume)
+    return fitter, {"weights": dict(model.state_dict()), "first_norms": monitor.rule.first}
+
+
+def save_anchored(path):
+    anchored_run(1)[0].save_checkpoint(path)
+    torch.save(anchored_run(2)[1], path.with_suffix(".pt"))
 
 
 def norm_run(**options):
@@ -82,6 +105,7 @@ if __name__ == "__main__":
         "fixed_rate.ckpt": save_constrained(0.05),
         "automatic.ckpt": save_constrained("auto"),
         "automatic_2.ckpt": save_constrained("auto"),
+        "anchored.ckpt": save_anchored,
         "norm_task.ckpt": save_norm_task,
         "graph.pt": save_graph,
     }.items():

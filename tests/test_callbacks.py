@@ -235,6 +235,8 @@ trainer:
       init_args: {strength: 1e-4, p: 1}
     - class_path: torch_normnets.callbacks.NormBudget
       init_args: {max_value: 1, per: unit, lr: 0.01}
+    - class_path: torch_normnets.callbacks.Lipschitz
+      init_args: {max_value: 9, relative: true, center: initial, blocks: 2}
     - class_path: torch_normnets.callbacks.DualAscent
     - class_path: torch_normnets.callbacks.ParameterNormMonitor
     - class_path: torch_normnets.callbacks.AxiomMonitor

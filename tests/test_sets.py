@@ -1,6 +1,8 @@
 """Each set against an independent solver."""
 
+import itertools
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,15 +11,20 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import minimize
+from scipy.spatial import transform
 from torch.testing import assert_close
 
 from torch_normnets.constraints import (
     Ball,
     Box,
+    LowRank,
     NonNegative,
     Orthogonal,
+    PositiveSemidefinite,
+    Rotation,
     Shell,
     Simplex,
+    Sparse,
     SpectralBall,
     Sphere,
 )
@@ -36,6 +43,7 @@ VECTOR_SETS = [
     (Simplex(2.0), {"ineq": lambda v: v, "eq": lambda v: v.sum() - 2}),
 ]
 ALL_SETS = [*(onto for onto, _ in VECTOR_SETS), SpectralBall(1.5), Orthogonal()]
+ALL_SETS += [Rotation(), LowRank(2), PositiveSemidefinite(), Sparse(2)]
 
 
 def nearest(x, definition, start):
@@ -70,15 +78,54 @@ def test_matrix_sets_give_scipys_nearest_point(shape):
     assert_close(ours, theirs, rtol=0, atol=2e-3)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_nearest_rotation_is_scipys_best_alignment(sign):
+    x = sign * torch.randn(3, 3, dtype=torch.float64)  # one of the two signs is a reflection
+    best = transform.Rotation.align_vectors(x.T.numpy(), np.eye(3))[0].as_matrix()
+    assert_close(Rotation().project(x), torch.from_numpy(best))
+
+
+@pytest.mark.parametrize(
+    ("onto", "product"),
+    [(LowRank(2), lambda a, b: a[:, :2] @ b[:2]), (PositiveSemidefinite(), lambda a, _: a @ a.T)],
+)
+def test_cones_of_matrices_give_the_best_product_of_factors(onto, product):
+    x, start = (
+        np.random.default_rng(0).normal(size=(4, 4)),
+        np.random.default_rng(1).normal(size=32),
+    )
+    best = minimize(lambda v: ((product(*v.reshape(2, 4, 4)) - x) ** 2).sum(), start, tol=1e-9).x
+    expected = torch.from_numpy(product(*best.reshape(2, 4, 4)))
+    assert_close(onto.project(torch.from_numpy(x)), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("k", [1, 3, 9])
+def test_sparse_gives_the_best_of_all_supports(k):
+    x, masks = torch.randn(6), torch.tensor([*itertools.product([0, 1], repeat=6)])
+    candidates = x * masks[masks.sum(1) <= k]
+    assert torch.equal(Sparse(k).project(x), candidates[(candidates - x).norm(dim=1).argmin()])
+
+
+@pytest.mark.parametrize("shape", [(40, 25), (25, 40)])
+@pytest.mark.parametrize("ratio", [0.999, 1.001])
+def test_a_matrix_inside_the_spectral_ball_needs_no_svd(shape, ratio):
+    x = torch.randn(shape)
+    radius = float(scipy.linalg.svdvals(x)[0]) / ratio
+    with mock.patch("torch.linalg.svd", wraps=torch.linalg.svd) as svd:
+        projected = SpectralBall(radius).project(x)
+    assert svd.called == (ratio > 1) != torch.equal(projected, x)
+
+
 @pytest.mark.parametrize("onto", ALL_SETS, ids=repr)
 @pytest.mark.parametrize("scale", [0.0, 1e-30, 1.0, 1e6])
 def test_projection_is_idempotent_batched_and_leaves_its_input(onto, scale, device):
-    x = scale * torch.randn(2, 3, 5, device=device)
+    x = scale * torch.randn(2, 3, 3 if onto.is_square else 5, device=device)
     before, once = x.clone(), onto.project(x)
     assert torch.equal(x, before)
-    assert_close(onto.project(once), once)
-    assert_close(onto.project(x[1]), once[1])
-    assert onto.violation(once).max() < 1e-5
+    rounding = 1e-5 * (max(1, scale) if onto.relative_norm is None else 1)  # a cone has no size
+    assert_close(onto.project(once), once, rtol=1.3e-6, atol=rounding)
+    assert_close(onto.project(x[1]), once[1], rtol=1.3e-6, atol=rounding)
+    assert onto.violation(once).max() < rounding
     assert onto.violation(x).shape == ((2,) if onto.axes == 2 else (2, 3))
 
 
@@ -127,6 +174,10 @@ def test_long_vectors_are_measured_exactly():
         lambda: Box(math.nan, 0),
         lambda: Simplex(-1),
         lambda: SpectralBall(math.nan),
+        lambda: LowRank(0),
+        lambda: Sparse(0),
+        lambda: Rotation().project(torch.ones(2, 3)),
+        lambda: PositiveSemidefinite().project(torch.ones(2, 3)),
         lambda: Orthogonal().project(torch.ones(3)),
     ],
 )

@@ -5,7 +5,15 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from tests.stored_state import FOLDER, HEADS, POINTS, constrained_run, norm_run, outputs
+from tests.stored_state import (
+    FOLDER,
+    HEADS,
+    POINTS,
+    anchored_run,
+    constrained_run,
+    norm_run,
+    outputs,
+)
 from tests.training import Regression, resuming
 from torch_normnets import LagrangeConstraint
 from torch_normnets.tasks import GraphDistance
@@ -42,6 +50,11 @@ def test_multipliers_carry_on_under_either_rule(name, lr):
     found = constrained_run(lr, 2, max_steps=8, **resume)[1]["multipliers"]
     for now, before in zip(found, load(f"{name}.pt")["saved"]["multipliers"], strict=True):
         assert 0.7 * before.sum() <= now.sum() <= 2 * before.sum() + 0.2  # it may push on
+
+
+def test_starting_weights_and_norms():
+    resumed = anchored_run(2, **resuming(FOLDER / "anchored.ckpt"))[1]
+    assert_close(resumed, load("anchored.pt"), rtol=1e-3, atol=1e-4)
 
 
 def test_the_keys_are_those_that_a_distributed_checkpoint_of_format_1_has():

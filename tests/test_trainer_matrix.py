@@ -278,13 +278,18 @@ class SparseBudget(KINDS["NormBudget"]):
         return NormBudget(2.0, p=1)
 
 
+class AnchoredBudget(KINDS["NormBudget"]):
+    def callback(self):
+        return NormBudget(0.1, per="tensor", relative=True, center="initial", blocks=2)
+
+
 def ema():
     if not hasattr(lightning.pytorch.callbacks, "EMAWeightAveraging"):
         pytest.skip("EMA came with Lightning 2.6")
     return lightning.pytorch.callbacks.EMAWeightAveraging(decay=0.8)
 
 
-@pytest.mark.parametrize("make", [*KINDS.values(), UnitBudget, SparseBudget])
+@pytest.mark.parametrize("make", [*KINDS.values(), UnitBudget, SparseBudget, AnchoredBudget])
 @pytest.mark.parametrize("step", [7, 10])
 @pytest.mark.parametrize("averaged", [False, True])
 def test_resume_equals_an_unbroken_run(make, step, averaged, tmp_path):
@@ -351,6 +356,8 @@ def test_swa_in_either_order(kind, order):
 
 
 def test_pruning(kind):
+    if isinstance(kind, KINDS["Lipschitz"]):
+        pytest.skip("clipping under a mask has no closed form; test_lipschitz checks its gain")
     mask = (torch.arange(30).view(6, 5) % 3 > 0).float()
     model, callback = Regression(kind.constraint()), kind.callback()
     prune.custom_from_mask(model.first, "weight", mask)

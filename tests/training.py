@@ -11,7 +11,14 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from torch_normnets import LagrangeConstraint
-from torch_normnets.callbacks import DualAscent, MaxNorm, NormBudget, NormPenalty, Projection
+from torch_normnets.callbacks import (
+    DualAscent,
+    Lipschitz,
+    MaxNorm,
+    NormBudget,
+    NormPenalty,
+    Projection,
+)
 from torch_normnets.constraints import Sphere
 
 QUIET = {
@@ -161,6 +168,38 @@ class SphereKind(ProjectingKind):
             weight.copy_(nn.functional.normalize(weight, dim=1))
 
 
+class AnchoredKind(ProjectingKind):
+    def __init__(self):
+        super().__init__()
+        self.first = {}
+
+    def callback(self):
+        return MaxNorm(0.4, per="tensor", relative=True, center="initial", blocks=2)
+
+    def term(self, weights, quantity):
+        for weight in weights:
+            self.first.setdefault(weight, weight.detach().clone())
+        return 0.0
+
+    def after(self, weights, quantities):
+        self.term(weights, None)
+        for weight in weights:
+            for now, first in zip(weight.chunk(2), self.first[weight].chunk(2), strict=True):
+                share = (0.4 * first.norm() / (now - first).norm()).clamp(max=1)
+                now.copy_(first + share * (now - first))
+
+
+class LipschitzKind(ProjectingKind):
+    def callback(self):
+        return Lipschitz(0.9)
+
+    def after(self, weights, quantities):
+        for weight in weights:
+            left, values, right = torch.linalg.svd(weight, full_matrices=False)
+            if values[0] > 0.9:
+                weight.copy_(left * values.clamp(max=0.995 * 0.9) @ right)
+
+
 class PenaltyKind(Kind):
     def callback(self):
         return NormPenalty(0.2, power=1, per="unit")
@@ -265,7 +304,9 @@ class AutomaticKind(LagrangeKind):
 
 KINDS = {
     "MaxNorm": MaxNormKind,
+    "MaxNorm-anchored": AnchoredKind,
     "Projection": SphereKind,
+    "Lipschitz": LipschitzKind,
     "NormPenalty": PenaltyKind,
     "NormBudget": BudgetKind,
     "NormBudget-auto": HeldBudgetKind,

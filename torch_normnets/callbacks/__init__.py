@@ -4,6 +4,7 @@ from torch_normnets.callbacks.budget import NormBudget
 from torch_normnets.callbacks.dual_ascent import DualAscent
 from torch_normnets.callbacks.feasible import FeasibleCheckpoint
 from torch_normnets.callbacks.heads import AxiomMonitor, ContourLogger
+from torch_normnets.callbacks.lipschitz import Lipschitz
 from torch_normnets.callbacks.norm_monitor import ParameterNormMonitor
 from torch_normnets.callbacks.penalty import NormPenalty
 from torch_normnets.callbacks.projection import MaxNorm, Projection
@@ -13,6 +14,7 @@ __all__ = [
     "ContourLogger",
     "DualAscent",
     "FeasibleCheckpoint",
+    "Lipschitz",
     "MaxNorm",
     "NormBudget",
     "NormPenalty",

@@ -30,6 +30,9 @@ class Carrier(Callback):
     def drawn(self, trainer: Trainer, prefix: str) -> None:
         """Its curves were just logged."""
 
+    def summarize(self, trainer: Trainer) -> None:
+        """The fit is ending, and the weights are final."""
+
 
 def install(trainer: Any) -> None:
     """Put ours after weight averaging, which rewrites weights, and before checkpoints."""
@@ -93,7 +96,9 @@ class Adapter(Callback):
             driver.follow(self._optimizers)
         counts_steps = driver.clock.total == trainer.max_steps  # each optimizer's, if several
         driver.clock.done = trainer.global_step if counts_steps else curves.logged_step(trainer)
-        self.driver.repair_if_written()
+        if not driver.has_started:
+            driver.start()
+        driver.repair_if_written()
         self._steps_before = driver.steps_seen
         self._is_trained_on = not pl_module.automatic_optimization
         if self._readers or self._is_logging_step(trainer):
@@ -179,6 +184,8 @@ class Adapter(Callback):
                 report(
                     trainer, [s for prefix, rule in rules.items() for s in rule.statuses(prefix)]
                 )
+            for carrier in self.carriers.values():
+                carrier.summarize(trainer)
             for prefix, rule in rules.items():
                 if isinstance(rule, WeightRule) and not rule.weights.has_trained:
                     rank_zero_warn(f"{prefix}: {rule.weights.describe()} stayed frozen to the end.")

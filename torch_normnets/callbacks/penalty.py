@@ -1,12 +1,12 @@
 """A fixed penalty on norms."""
 
 from torch_normnets import arguments
-from torch_normnets.callbacks.base import RuleCallback
+from torch_normnets.callbacks.stateful import StatefulCallback
 from torch_normnets.constraints.rules.penalty import Penalty
-from torch_normnets.constraints.weights.selection import Params, Per, Selection
+from torch_normnets.constraints.weights.selection import Center, Params, Per, Selection
 
 
-class NormPenalty(RuleCallback):
+class NormPenalty(StatefulCallback[Penalty]):
     """Trains as if `strength` × Σ ‖w‖ₚ^power were in the loss, with one term for each group.
 
     A penalty is a limit in disguise: where training settles, the weights also minimise the loss
@@ -17,10 +17,11 @@ class NormPenalty(RuleCallback):
         p: 1 or 2.
         power: Defaults to `p`, which gives weight decay or the lasso. `power=1` with `per="unit"`
             is the group lasso.
-        params: See `Projection`, also for `per`, `dim` and `name`.
+        params: See `Projection`, also for `per`, `dim`, `blocks` and `name`.
+        relative: Divide each group's norm by its norm when the first fit starts.
+        center: `"initial"` measures the distance from the weights of that moment. With the other
+            defaults that is L2-SP (Li, Grandvalet and Davoine, 2018).
     """
-
-    rule: Penalty
 
     def __init__(
         self,
@@ -31,11 +32,15 @@ class NormPenalty(RuleCallback):
         params: Params = None,
         per: Per = "global",
         dim: int | None = None,
+        relative: bool = False,
+        center: Center = None,
+        blocks: int = 1,
         name: str | None = None,
     ) -> None:
-        selection = Selection(type(self).__name__, params, per, dim)
-        super().__init__(Penalty(selection, p, p if power is None else power), name)
-        self.strength = strength
+        selection = Selection(type(self).__name__, params, per, dim, relative, center, blocks)
+        rule = Penalty(selection, p, p if power is None else power)
+        rule.strength = arguments.non_negative("strength", strength)
+        super().__init__(rule, name, rule.strength, p=int(p), power=rule.power)
 
     @property
     def strength(self) -> float:

@@ -3,17 +3,15 @@
 from lightning.pytorch import LightningModule, Trainer
 
 from torch_normnets import arguments
-from torch_normnets.callbacks.base import RuleCallback
+from torch_normnets.callbacks.stateful import StatefulCallback
 from torch_normnets.constraints import Ball, ConstraintSet
 from torch_normnets.constraints.rules.projection import Projector
 from torch_normnets.constraints.weights.layers import is_kind
-from torch_normnets.constraints.weights.selection import Params, Per
+from torch_normnets.constraints.weights.selection import Center, Params, Per, Selection
 
 
-class _Projecting(RuleCallback):
+class _Projecting(StatefulCallback[Projector]):
     """Neither public class inherits from the other, or `configure_callbacks` would drop one."""
-
-    rule: Projector
 
     @property
     def onto(self) -> ConstraintSet:
@@ -45,6 +43,12 @@ class Projection(_Projecting):
             vector of all selected weights. A set of matrices takes each tensor, one unit a row.
         dim: The axis that counts the units. By default it follows from the layer's type.
         tangent: For a `Sphere`, also remove the radial part of the gradient.
+        relative: Scale the set, for each group, by that group's own norm when the first fit starts.
+            Those norms are saved in checkpoints.
+        center: `"initial"` places the set around the weights of that moment, such as pretrained
+            ones. A copy of them is kept in memory and in checkpoints.
+        blocks: Split the units into this many equal blocks, such as the gates of an LSTM or fused
+            attention projections, and treat each as its own tensor.
         name: The section of its curves. Defaults to the name of the class.
     """
 
@@ -56,9 +60,14 @@ class Projection(_Projecting):
         per: Per = "unit",
         dim: int | None = None,
         tangent: bool = False,
+        relative: bool = False,
+        center: Center = None,
+        blocks: int = 1,
         name: str | None = None,
     ) -> None:
-        super().__init__(Projector(type(self).__name__, onto, params, per, dim, tangent), name)
+        selection = Selection(type(self).__name__, params, per, dim, relative, center, blocks)
+        rule = Projector(selection, onto, tangent)
+        super().__init__(rule, name, onto, p=rule.p, matrices=onto.axes == 2)
 
 
 class MaxNorm(_Projecting):
@@ -69,6 +78,7 @@ class MaxNorm(_Projecting):
 
     Example:
         >>> callback = MaxNorm(3.0, params="encoder.*")
+        >>> callback = MaxNorm(2.0, relative=True)  # twice each unit's first length
     """
 
     def __init__(
@@ -79,10 +89,14 @@ class MaxNorm(_Projecting):
         params: Params = None,
         per: Per = "unit",
         dim: int | None = None,
+        relative: bool = False,
+        center: Center = None,
+        blocks: int = 1,
         name: str | None = None,
     ) -> None:
         ball = Ball(arguments.positive("max_value", max_value), p)
-        super().__init__(Projector(type(self).__name__, ball, params, per, dim, False), name)
+        selection = Selection(type(self).__name__, params, per, dim, relative, center, blocks)
+        super().__init__(Projector(selection, ball), name, ball.radius, p=float(p))
 
     @property
     def max_value(self) -> float:

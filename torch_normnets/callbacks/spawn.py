@@ -25,9 +25,10 @@ class Mailbox:
         # A worker's copy keeps the address. Any other copy gets one of its own.
         return Mailbox, ((self._path, self._owner),) if get_spawning_popen() else ()
 
-    def send(self, state: Callable[[], dict[str, Any]]) -> None:
-        if os.getpid() != self._owner:
-            torch.save(state(), self._path)
+    def send(self, state: Callable[[], dict[str, Any]], is_sender: bool) -> None:
+        """Every worker calls it, as gathering a sharded state takes them all."""
+        if os.getpid() != self._owner and (found := state()) and is_sender:
+            torch.save(found, self._path)
 
     def collect(self) -> dict[str, Any] | None:
         if os.getpid() != self._owner or not self._path.exists():

@@ -13,7 +13,7 @@ from torch_normnets.constraints.hooks import refuse_flat_shards, unwrapped
 from torch_normnets.constraints.rules.base import Rule
 from torch_normnets.constraints.rules.projection import Projector
 from torch_normnets.constraints.sets import ConstraintSet
-from torch_normnets.constraints.weights.selection import Params, Per
+from torch_normnets.constraints.weights.selection import Center, Params, Per, Selection
 
 
 class Handle:
@@ -42,7 +42,7 @@ class Handle:
         self.is_attached = True
         try:
             self._driver.add(rule, model)
-            self._driver.repair()
+            self._driver.start()
         except BaseException:
             self.remove()
             raise
@@ -91,6 +91,9 @@ def constrain(
     per: Per = "unit",
     dim: int | None = None,
     tangent: bool = False,
+    relative: bool = False,
+    center: Center = None,
+    blocks: int = 1,
 ) -> Handle:
     """Project the selected weights onto a set, now and after every step of `optimizer`.
 
@@ -104,6 +107,9 @@ def constrain(
             vector of all selected weights.
         dim: The axis that counts the units. By default it follows from the layer's type.
         tangent: For a `Sphere`, also remove the radial part of the gradient before the step.
+        relative: Scale the set, for each group, by that group's norm now.
+        center: `"initial"` places the set around the weights as they are now.
+        blocks: Split the units into this many equal blocks, and treat each as its own tensor.
 
     Returns:
         A `Handle`, whose `remove()` ends the constraint.
@@ -119,5 +125,5 @@ def constrain(
         >>> model.weight.detach().norm(dim=1)
         tensor([0.5000, 0.5000])
     """
-    rule = Projector("constrain", onto, params, per, dim, tangent)
-    return Handle(rule, model, optimizer)
+    selection = Selection("constrain", params, per, dim, relative, center, blocks)
+    return Handle(Projector(selection, onto, tangent), model, optimizer)

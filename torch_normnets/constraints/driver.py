@@ -33,7 +33,7 @@ class Driver:
         self.optimizers: list[Optimizer] = []
         self._losses: list[tuple[Tensor, Tensor | float]] = []
         self._versions, self._sizes = 0, list[float]()
-        self.steps_seen = 0
+        self.steps_seen, self.has_started = 0, False
         self._undo: list[Callable[[], None]] = []
         self._step: Step | None = None
         self._is_prepared = self._is_real = self._watches_writes = False
@@ -62,6 +62,14 @@ class Driver:
         self.limits = [r for r in self.rules if isinstance(r, WeightRule) and r.holds_limit]
         if isinstance(rule, WeightRule) and rule.holds_limit:
             self._refuse_hidden_weights(rule)
+
+    @torch.no_grad()
+    def start(self) -> None:
+        """Training begins from the weights as they are now."""
+        for rule in self.rules:
+            rule.start()
+        self.has_started = True
+        self.repair()
 
     def remove(self, rule: Rule) -> None:
         rule.end()
@@ -108,6 +116,8 @@ class Driver:
     def repair(self, keeps_originals: bool = False) -> dict[Weight, Tensor]:
         """Enforce the limits that do not hold, whoever broke them. It waits for the device."""
         originals: dict[Weight, Tensor] = {}
+        if not self.has_started and any(rule.is_waiting() for rule in self.rules):
+            return originals  # pretrained weights may yet be loaded, and must be seen as they are
         for _ in range(_MOST_ROUNDS):
             broken = []
             for rule in self.limits:

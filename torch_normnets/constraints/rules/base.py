@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torch_normnets.constraints.weights.anchor import Anchor
 from torch_normnets.constraints.weights.groups import Groups
 from torch_normnets.constraints.weights.selection import Selection
 from torch_normnets.constraints.weights.trained import TrainedWeights, listed
+from torch_normnets.constraints.weights.weight import Weight
 
 
 @dataclass
@@ -59,6 +61,13 @@ class Rule:
 
     def begin(self, model: nn.Module, optimizers: Sequence[Optimizer], clock: Clock) -> None:
         """Take references to the model's parts, which by now are placed and sharded."""
+
+    def start(self) -> None:
+        """The first training batch is next, so any weights that will be loaded are."""
+
+    def is_waiting(self) -> bool:
+        """Whether it has yet to see the weights that training starts from."""
+        return False
 
     def follow(self, optimizers: Sequence[Optimizer]) -> None:
         """These replace the optimizers so far."""
@@ -112,12 +121,15 @@ class WeightRule(Rule):
     weights: TrainedWeights
     only_shrinks = False
     """Whether `enforce` only moves entries toward zero, and no such move can leave its set."""
+    p: float = 2
+    """The norm that a relative limit is a multiple of."""
 
     def __init__(self, selection: Selection) -> None:
         self.selection, self.owner = selection, selection.owner
+        self.anchor = Anchor(selection)
 
     def begin(self, model: nn.Module, optimizers: Sequence[Optimizer], clock: Clock) -> None:
-        self.weights = TrainedWeights(model, self.selection)
+        self.weights = TrainedWeights(model, self.selection, self._place)
         self.follow(optimizers)
         self.weights.refuse_if_idle()
         if left_out := self.selection.left_out(model, self.weights.selected):
@@ -128,11 +140,48 @@ class WeightRule(Rule):
                 stacklevel=2,
             )
 
+    def start(self) -> None:
+        if not self.anchor.is_of(self.weights.selected):
+            raise ValueError(
+                f"This {self.owner} remembers where the weights of another model started. Make a "
+                "new one for each model. To carry on with a copy of that model, resume from its "
+                "checkpoint, or hand the new callback the old one's state_dict()."
+            )
+        self.groups()
+
+    def is_waiting(self) -> bool:
+        return self.selection.is_anchored and self.anchor.is_empty and bool(self.weights.scope)
+
     def follow(self, optimizers: Sequence[Optimizer]) -> None:
         self.weights.follow(optimizers)
 
     def end(self) -> None:
         vars(self).pop("weights", None)
+        self.anchor.offload()
+
+    def edit_gradients(self, step: Step) -> None:
+        if self.selection.is_anchored:  # a layer that joins is recorded before it moves
+            self.weights.of(step.optimizer)
+            self.groups()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.anchor.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.anchor.load_state_dict(state)
+        if "weights" in vars(self):
+            self.weights.regroup()
+
+    def first_norms(self, weights: Sequence[Weight]) -> dict[str, Tensor]:
+        """Of each group. A global group's is put together from those of its tensors."""
+        groups = Groups(weights, "unit" if self.selection.per == "unit" else "tensor")
+        return groups.by_name(groups.norms(self.p))
+
+    def norm_curves(self, groups: Groups, norms: Tensor) -> dict[str, Tensor]:
+        curves = summary("norm", groups.by_name(norms))
+        if self.selection.relative:
+            curves |= summary("relative_norm", groups.by_name(groups.relative(norms, self.p)))
+        return curves
 
     def groups(self) -> Groups | None:
         """Of all the weights that it applies to now."""
@@ -147,6 +196,10 @@ class WeightRule(Rule):
 
     def after_others(self) -> None:
         """Other limits on the same weights have had their turn."""
+
+    def _place(self, weights: Sequence[Weight]) -> None:
+        if self.selection.is_anchored:
+            self.anchor.place(weights, self.first_norms)
 
 
 def summary(curve: str, by_name: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -79,9 +79,10 @@ class Budget(NormTerm, ABC):
     def curves(self) -> dict[str, Tensor]:
         if (groups := self.groups()) is None:
             return {}
-        norms = groups.norms(self.p)
+        absolute = groups.norms(self.p)
+        norms = groups.relative(absolute, self.p)
         return {
-            **summary("norm", groups.by_name(norms)),
+            **self.norm_curves(groups, absolute),
             **summary("multiplier", groups.by_name(self.state.value)),
             **summary("violation", groups.by_name(norms**self.power - self.max_value)),
             **shares("at_limit", groups.by_name(norms >= 0.99 * self.radius)),
@@ -91,7 +92,7 @@ class Budget(NormTerm, ABC):
     def statuses(self, label: str) -> list[Status]:
         if (groups := self.groups()) is None:
             return []
-        self.norms = groups.norms(self.p)
+        self.norms = self.measure(groups)
         worst = self.norms.argmax()
         value, multiplier = self.norms[worst].item() ** self.power, self.state.value[worst].item()
         return [
@@ -100,10 +101,12 @@ class Budget(NormTerm, ABC):
 
     def state_dict(self) -> dict[str, Any]:
         saved = self.state._asdict() | {"norms": self.norms, "skipped": self.skipped}
-        return {"layout": dict(self.layout), "groups": {key: x.clone() for key, x in saved.items()}}
+        groups = {key: x.clone() for key, x in saved.items()}
+        return {"layout": dict(self.layout), "groups": groups} | super().state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """What another rule saved gives the multipliers, and the rest starts anew."""
+        super().load_state_dict(state)
         if "multiplier" in state:  # format 1
             old, skipped, _ = stored.restored(state["multiplier"])
             saved = old._asdict() | {"norms": torch.zeros_like(skipped), "skipped": skipped}
@@ -134,7 +137,7 @@ class Budget(NormTerm, ABC):
                 slots[name].copy_(part)
         *fields, self.skipped = table
         self.state, self.layout = type(self.state)(*fields), layout
-        self.norms = groups.norms(self.p)
+        self.norms = self.measure(groups)
         self.dtype = torch.promote_types(groups.weights[0].tensor.dtype, torch.float32)
 
 
@@ -164,10 +167,10 @@ class TextbookBudget(Budget):
     def loss_term(self) -> Tensor | float:
         if (groups := self.groups()) is None:
             return 0.0
-        return (self.state.value * (groups.norms(self.p) ** self.power - self.max_value)).sum()
+        return (self.state.value * (self.measure(groups) ** self.power - self.max_value)).sum()
 
     def after_step(self, step: Step) -> None:
         if self.weights.of(step.optimizer) and (groups := self.groups()):
-            self.norms = groups.norms(self.p)
+            self.norms = self.measure(groups)
             new = textbook.update(self.state, self.violation, self.gains, signed=False)
             self.commit(new, self.norms.isfinite(), groups, step)

@@ -25,12 +25,15 @@ class HeldBudget(Budget):
     """See `multipliers.boundary`. It acts through ‖w‖ₚ^p, and reports α in terms of Ω."""
 
     order = 1  # after the penalties, whose gradients it must read
-    holds_limit = only_shrinks = True
+    holds_limit = True
     state: boundary.State
 
     def __init__(self, selection: Selection, p: float, power: float, max_value: float) -> None:
         super().__init__(selection, p, power, max_value)
         self.orthant = Orthant() if p == 1 else None
+        self.only_shrinks = not selection.center
+        self._rounding: Tensor | float = 0.0
+        """What rounding beside a center can add to each group's norm."""
         self._held_at = self.radius
         self._inside_by = 0
         """The step by which groups that started outside are in, or 0 if all are."""
@@ -44,7 +47,6 @@ class HeldBudget(Budget):
     def begin(self, model: nn.Module, optimizers: Sequence[Optimizer], clock: Clock) -> None:
         super().begin(model, optimizers, clock)
         self._clock = clock
-        self.groups()
 
     def finish(self) -> None:
         if self._inside_by > 0:
@@ -65,14 +67,16 @@ class HeldBudget(Budget):
 
     def regrouped(self, groups: Groups) -> None:
         """A group that is outside gets a ceiling where it is."""
+        if (centers := groups.center_norms(self.p)) is not None:
+            self._rounding = torch.finfo(self.dtype).eps * groups.relative(centers, self.p)
         ratios, ceiling = self.norms / self.radius, self.state.ceiling
-        is_outside = ratios > ceiling * (1 + _ROUNDING)
+        is_outside = ratios > ceiling * (1 + _ROUNDING) + self._rounding / self.radius
         self.state = self.state._replace(ceiling=ratios.where(is_outside, ceiling))
         if not ratios.is_meta and (self.state.ceiling > 1).any():
             self._inside_by = self._inside_by or -1  # set at the next step, when the clock is
 
     def is_met(self) -> Tensor:
-        return self.norms <= self.radius * (1 + _ROUNDING)
+        return self.norms <= self.radius * (1 + _ROUNDING) + self._rounding
 
     def is_adapting(self) -> bool:
         return bool(self.state.held.any())
@@ -87,12 +91,12 @@ class HeldBudget(Budget):
             self.orthant.observe(groups, mine, step.weighting)
         if state.held.is_cpu and not (state.held.any() or state.value.any()):
             return
-        directions: Sequence[Tensor] = groups.masked()
+        directions: Sequence[Tensor] = groups.offsets()
         if step.evaluations <= 1:  # a line search needs one objective throughout
             reading = self._read(groups, mine, directions, step)
             finite = reading.nan_to_num(0, 0, 0)
             self._proposal = boundary.update(state, finite), finite == reading
-        slopes = self._slopes().to(groups.dtype)
+        slopes = groups.relative(self._slopes().to(groups.dtype), self.p, self.p)
         if self.orthant:
             directions = self.orthant.subgradient(groups, slopes)
         groups.add_(gradients_to_edit(groups, mine, slopes), directions, step.weighting * slopes)
@@ -100,7 +104,7 @@ class HeldBudget(Budget):
     def loss_term(self) -> Tensor | float:
         if self._proposal is None or (groups := self.groups()) is None:
             return 0.0
-        return (self._slopes() * groups.norms(self.p) ** self.p).sum() / self.p
+        return (self._slopes() * self.measure(groups) ** self.p).sum() / self.p
 
     def after_step(self, step: Step) -> None:
         if not self.weights.of(step.optimizer) or (groups := self.groups()) is None:
@@ -110,7 +114,7 @@ class HeldBudget(Budget):
         if self.orthant:
             self.orthant.after_step(groups, step.took_effect)
         self.discard()
-        norms, (value, held, ceiling) = groups.norms(self.p), self.state
+        norms, (value, held, ceiling) = self.measure(groups), self.state
         if self._inside_by:
             ceiling = ceiling.fmin(norms / self.radius).clamp(min=1) ** self._share_still_out()
         self.state = boundary.State(value, held, ceiling)
@@ -127,19 +131,19 @@ class HeldBudget(Budget):
     def holds(self) -> bool:
         if (groups := self.groups()) is None:
             return True
-        largest = self._largest() * (1 + _ROUNDING)
-        return not (groups.norms(self.p) > largest).any()
+        largest = self._largest() * (1 + _ROUNDING) + self._rounding
+        return not (self.measure(groups) > largest).any()
 
     def enforce(self) -> None:
         if groups := self.groups():
-            norms = groups.norms(self.p)
+            norms = self.measure(groups)
             self._scale(groups, norms, norms > self._largest())
 
     def after_others(self) -> None:
         """Another budget may have scaled a group up. One that a limit pushed in is not held."""
         if groups := self.groups():
             self.enforce()
-            least = self._largest() * (1 - _ROUNDING - 2 * groups.margin)
+            least = self._largest() * (1 - _ROUNDING - 2 * groups.margin) - self._rounding
             self.state = self.state._replace(held=self.state.held * (self.norms >= least))
 
     def state_dict(self) -> dict[str, Any]:
@@ -159,7 +163,7 @@ class HeldBudget(Budget):
     def _scale(self, groups: Groups, norms: Tensor, chosen: Tensor) -> None:
         factors = torch.div(self._largest() * (1 - groups.margin), norms).to(norms.dtype)
         factors.masked_fill_(~chosen, 1)
-        groups.multiply_(groups.tensors(), factors)
+        groups.scale_(factors)
         self.norms = norms * factors
 
     def _share_still_out(self) -> float:
@@ -190,16 +194,20 @@ class HeldBudget(Budget):
         if len(mine) < len(directions):  # another optimizer has the rest
             slopes = self.orthant.signs if self.orthant else directions
             pairs["size"] = (groups.only(mine, directions), slopes)
+        is_plain = self.p == 2 and not self.selection.is_anchored  # then ⟨w, w⟩ is the size
+        if not is_plain and (coupled is not None or decoupled is not None):
+            pairs["decay"] = (groups.only(mine, groups.tensors()), directions)
         if decoupled is not None:
             pairs["gradient"] = (grads, grads)
         dots = dict(zip(pairs, groups.dots(*pairs.values()), strict=True))
         # Weight decay does part of the work. An adaptive step is about gradient / its own size.
-        pull = dots["pull"]
+        pull, decay = dots["pull"], dots.get("decay", size)
         if coupled is not None:
-            pull = pull + coupled * (size * step.weighting)
+            pull = pull + coupled * (decay * step.weighting)
         if decoupled is not None:
-            pull = pull.addcmul(decoupled * size, (dots["gradient"] / groups.entries).sqrt())
-        size = dots["size"].clamp(min=1e-30) if "size" in dots else size
+            pull = pull.addcmul(decoupled * decay, (dots["gradient"] / groups.entries).sqrt())
+        if "size" in dots:
+            size = groups.relative(dots["size"], self.p, self.p).clamp(min=1e-30)
         return pull / (size * (-step.weighting * self._slope_per_multiplier()))
 
     def _weight_decays(self, groups: Groups, optimizer: Optimizer) -> list[Tensor | None]:

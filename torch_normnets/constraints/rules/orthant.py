@@ -37,7 +37,7 @@ class Orthant:
         if isinstance(weighting, Tensor) or weighting != 1:
             seen = [x if x is mean else x / weighting for x, mean in zip(seen, means, strict=True)]
         self._proposed = list(torch._foreach_lerp(means, seen, _RATE))
-        self.signs = list(torch._foreach_sign(groups.masked()))
+        self.signs = list(torch._foreach_sign(groups.offsets()))
 
     def subgradient(self, groups: Groups, slopes: Tensor) -> Sequence[Tensor]:
         """Of ‖w‖₁. At a zero it cancels as much of the mean gradient as it can."""
@@ -59,11 +59,11 @@ class Orthant:
             self._proposed = [torch.where(took_effect, new, old) for new, old in pairs]
         torch._foreach_copy_(means, self._proposed)
         if self._acts is not None:
-            weights = groups.tensors()
-            stays = torch._foreach_mul(torch._foreach_sign(weights), self._sides)
+            offsets = groups.offsets()
+            stays = torch._foreach_mul(torch._foreach_sign(offsets), self._sides)
             torch._foreach_clamp_min_(stays, 0)
-            strayed = torch._foreach_addcmul(weights, weights, stays, -1)
-            groups.add_(weights, strayed, self._acts * (-1.0 * took_effect))
+            strayed = torch._foreach_addcmul(offsets, offsets, stays, -1)
+            groups.add_(groups.tensors(), strayed, self._acts * (-1.0 * took_effect))
 
     def discard(self) -> None:
         self.signs, self._proposed, self._sides, self._acts = [], [], (), None

@@ -34,15 +34,19 @@ class NormTerm(WeightRule):
     def groups(self) -> Groups | None:
         return self.weights.groups(self.weights.trained) if self.weights.trained else None
 
+    def measure(self, groups: Groups) -> Tensor:
+        """The norm of each group, in the units of the limit."""
+        return groups.relative(groups.norms(self.p), self.p)
+
     def add_gradient(self, groups: Groups, to: Sequence[Weight], strengths: Tensor) -> None:
         """The subgradient at zero is zero."""
         if strengths.is_cpu and not strengths.any():
             return
-        slopes = self.power * strengths
+        slopes = groups.relative(self.power * strengths, self.p, self.p)
         if self.power != self.p:
-            norms = groups.norms(self.p)
+            norms = self.measure(groups)
             slopes = (slopes * norms ** (self.power - self.p)).masked_fill_(norms == 0, 0)
-        directions = groups.masked() if self.p == 2 else torch._foreach_sign(groups.masked())
+        directions = groups.offsets() if self.p == 2 else torch._foreach_sign(groups.offsets())
         groups.add_(gradients_to_edit(groups, to, slopes), directions, slopes)
 
 
@@ -66,11 +70,11 @@ class Penalty(NormTerm):
 
     def loss_term(self) -> Tensor | float:
         groups = self.groups()
-        return self.strength * (groups.norms(self.p) ** self.power).sum() if groups else 0.0
+        return self.strength * (self.measure(groups) ** self.power).sum() if groups else 0.0
 
     def curves(self) -> dict[str, Tensor]:
         if (groups := self.groups()) is None:
             return {}
-        radii = groups.norms(self.p)
+        radii = self.measure(groups)
         penalty = self.strength * (radii**self.power).sum()
         return {**summary("implied_radius", groups.by_name(radii)), "penalty": penalty}

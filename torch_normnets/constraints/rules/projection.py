@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +13,10 @@ from torch_normnets.constraints.rules.base import Clock, Step, WeightRule, share
 from torch_normnets.constraints.sets import Ball, Box, ConstraintSet, NonNegative, Shell, Sphere
 from torch_normnets.constraints.sets.spectral import SpectralBall
 from torch_normnets.constraints.weights import precision
+from torch_normnets.constraints.weights.anchor import scales
 from torch_normnets.constraints.weights.groups import Groups
 from torch_normnets.constraints.weights.points import Points
-from torch_normnets.constraints.weights.selection import Params, Per, Selection
+from torch_normnets.constraints.weights.selection import Selection
 from torch_normnets.constraints.weights.weight import Weight
 
 
@@ -22,16 +24,11 @@ class Projector(WeightRule):
     order = 2
     holds_limit = True
 
-    def __init__(
-        self,
-        owner: str,
-        onto: ConstraintSet,
-        params: Params,
-        per: Per,
-        dim: int | None,
-        tangent: bool,
-    ) -> None:
-        super().__init__(Selection(owner, params, per, dim, getattr(onto, "axes", 1) == 1))
+    def __init__(self, selection: Selection, onto: ConstraintSet, tangent: bool = False) -> None:
+        axes = getattr(onto, "axes", 1)
+        super().__init__(
+            replace(selection, needs_units=axes == 1 or (not axes and selection.relative))
+        )
         self.tangent = self.needs_steps = tangent
         self._violations: dict[str, Tensor] = {}
         self._versions: dict[Weight, int] = {}
@@ -52,16 +49,21 @@ class Projector(WeightRule):
             )
         if onto.axes == 2 and self.selection.per == "global":
             raise ValueError(f'{onto} is a set of matrices, so it cannot be per="global".')
+        if self.selection.relative:
+            self._check_relative(onto)
         if "weights" in vars(self):
             self._check_weights(onto)
-        self.onto, self._versions = onto, {}
+        self.onto, self._versions, self.p = onto, {}, onto.relative_norm or 2
         # Subclasses may project otherwise, so only these very classes are done in place.
         p = onto.p if type(onto) is Ball else None
         self._radial = onto if p == 2 or type(onto) in (Shell, Sphere) else None
         self._box = onto if type(onto) in (Box, NonNegative) else None
         if isinstance(onto, Ball) and p == math.inf:
             self._box = Box(-onto.radius, onto.radius)
-        self.only_shrinks = bool(p or (self._box and self._box.keeps_zeros))
+        self._shrinks = bool(p or (self._box and self._box.keeps_zeros))
+        self.only_shrinks = self._shrinks and not self.selection.center
+        if self.selection.is_anchored:
+            self._box = None  # each entry has bounds of its own
 
     def begin(self, model: nn.Module, optimizers: Sequence[Optimizer], clock: Clock) -> None:
         super().begin(model, optimizers, clock)
@@ -74,10 +76,11 @@ class Projector(WeightRule):
         self._violations, self._versions, self.measures = {}, {}, False
 
     def edit_gradients(self, step: Step) -> None:
+        super().edit_gradients(step)
         self._versions = {w: v for w, v in self._versions.items() if v == w.tensor._version}
         if self.tangent and (mine := self.weights.of(step.optimizer)):
             groups = self.weights.groups(self.weights.trained)
-            points, grads = groups.masked(), groups.gradients(mine)
+            points, grads = groups.offsets(), groups.gradients(mine)
             along, squares = groups.dots((grads, points), (points, points))
             groups.add_(grads, points, -along / squares.clamp(min=1e-30))
 
@@ -95,7 +98,9 @@ class Projector(WeightRule):
             moved = [weight for weight in moved if weight not in by_row]
             for weight in by_row:
                 rows = weight.tensor.grad._indices()[0]  # type: ignore[union-attr]
-                weight.tensor[rows] = self._nearest(weight.tensor[rows])
+                points = Points([weight.part(rows)], self.onto.axes, "unit")
+                points.write(self._nearest(points, points.read()))
+                weight.tensor[rows] = points.members[0].tensor
                 self._versions[weight] = weight.tensor._version
         self._project(moved)
 
@@ -109,7 +114,8 @@ class Projector(WeightRule):
         is_solid = isinstance(self.onto, (Ball, Box, SpectralBall))
         rounding = max(2e-6 * self.onto.axes**2, 0 if is_solid else 2 * groups.margin)
         by_tensor = self.onto.axes != 1 or self.selection.per != "unit"
-        sizes = groups.by_name(groups.norms(2))
+        norms, centers = groups.norms(2), groups.center_norms(2)
+        sizes = groups.by_name(norms if centers is None else norms + centers)
         excesses = [
             (distance - rounding * (sizes[name].norm() if by_tensor else sizes[name])).max()
             for name, distance in self._distances(self.weights.scope)
@@ -124,6 +130,11 @@ class Projector(WeightRule):
         onto, slack = self.onto, max(1e-5, 2 * groups.margin)
         norms = groups.norms(onto.p if isinstance(onto, Ball) else 2)
         at_limit = {name: violation > 0 for name, violation in violations.items()}
+        if isinstance(onto, (Ball, Shell)):
+            curves, norms = self.norm_curves(groups, norms), groups.relative(norms, self.p)
+            slack = slack if groups.center_norms(self.p) is None else 100 * min(slack, 1e-3)
+        else:
+            curves = summary("norm", groups.by_name(norms))
         if isinstance(onto, Ball):
             at_limit = groups.by_name(norms >= onto.radius * (1 - slack))
         elif isinstance(onto, Shell):
@@ -132,10 +143,17 @@ class Projector(WeightRule):
             )
             at_limit = groups.by_name(~is_within)
         return {
-            **summary("norm", groups.by_name(norms)),
+            **curves,
             **shares("at_limit", at_limit),
             **summary("violation", {name: x.max() for name, x in violations.items()}),
         }
+
+    def first_norms(self, weights: Sequence[Weight]) -> dict[str, Tensor]:
+        if self.onto.axes < 2:
+            return super().first_norms(weights)
+        matrices = (precision.at_least_single(Points([w], 2, "tensor").read()) for w in weights)
+        norms = (torch.linalg.matrix_norm(x, self.p).flatten() for x in matrices)
+        return dict(zip((weight.name for weight in weights), norms, strict=True))
 
     def refuse_pruning(self, name: str, onto: ConstraintSet) -> None:
         if not onto.keeps_zeros:
@@ -150,8 +168,29 @@ class Projector(WeightRule):
                 self.refuse_pruning(weight.name, onto)
             if onto.axes == 2 and not is_lazy(weight.tensor) and weight.tensor.ndim < 2:
                 raise ValueError(f"{onto} needs matrices, but {weight.name} is not one.")
+            if onto.is_square and not is_lazy(weight.tensor):
+                rows = weight.units // weight.matrices // weight.blocks
+                if rows != (columns := weight.tensor.numel() // weight.units):
+                    raise ValueError(
+                        f"{onto} needs square matrices, but those of {weight.name} are {rows} by "
+                        f"{columns}. Leave it out with params=, or split it with blocks=."
+                    )
+
+    def _check_relative(self, onto: ConstraintSet) -> None:
+        if onto.relative_norm is None:
+            raise ValueError(
+                f"{onto} is the same at every scale, so relative=True would do nothing. Drop it."
+            )
+        before = vars(self).get("onto", onto)
+        if (before.relative_norm, before.axes == 2) != (onto.relative_norm, onto.axes == 2):
+            raise ValueError(
+                f"{self.owner} is relative to the first norms that {before} measures, and {onto} "
+                "measures another norm. Assign a set of the same kind, or use another callback."
+            )
 
     def _project(self, weights: Sequence[Weight]) -> None:
+        if self.selection.is_anchored:
+            self.groups()  # tells each weight where it started
         in_place, others = self._split(weights)
         if in_place and isinstance(self._box, Box):
             _clamp_(self.weights.groups(in_place).tensors(), self._box)
@@ -159,13 +198,13 @@ class Projector(WeightRule):
             _rescale_(self.weights.groups(in_place), self._radial)
         for points in Points.of(others, self.onto.axes, self.selection.per):
             old = points.read()
-            points.write(points.with_padding(old, self._nearest(old)))
+            points.write(points.with_padding(old, self._nearest(points, old)))
         if self.onto.axes < 2:
             self._versions |= {w: w.tensor._version for w in self.weights.sparse if w in weights}
 
     def _split(self, weights: Sequence[Weight]) -> tuple[Sequence[Weight], Sequence[Weight]]:
         """Those that can be projected in place, and those that need their zeros looked after."""
-        if self.only_shrinks and (self._radial or self._box):
+        if self._shrinks and (self._radial or self._box):
             return weights, []
         pruned = [weight for weight in weights if weight.mask is not None]
         if pruned:
@@ -184,18 +223,30 @@ class Projector(WeightRule):
             bounds = (
                 (0, onto.radius) if isinstance(onto, Ball) else (onto.min_radius, onto.max_radius)
             )
-            yield from groups.by_name((norms - norms.clamp(*bounds)).abs()).items()
+            first = groups.scales(2)
+            inside = (
+                norms.clamp(*bounds) if first is None else (norms / first).clamp(*bounds) * first
+            )
+            yield from groups.by_name((norms - inside).abs()).items()
         found: dict[str, list[Tensor]] = {}
         for points in Points.of(others, self.onto.axes, self.selection.per):
             old = points.read()
             old = old.to(precision.measuring_dtype(old))
-            change = points.with_padding(old, self._nearest(old)) - old
+            change = points.with_padding(old, self._nearest(points, old)) - old
             name = "" if self.selection.per == "global" else points.members[0].name
             distances = change.flatten(-max(1, self.onto.axes)).norm(dim=-1)
             found.setdefault(name, []).append(distances.flatten())
         yield from ((name, torch.cat(parts)) for name, parts in found.items())
 
-    def _nearest(self, points: Tensor) -> Tensor:
+    def _nearest(self, points: Points, x: Tensor) -> Tensor:
+        if (first := scales(points.members, self.selection.per, self.p)) is None:
+            return self._projected(x)
+        x = precision.at_least_single(x)
+        first = first.to(x).view(-1, *[1] * (x.ndim - 1))
+        nearest = self._projected(scaled := x / first)
+        return x.where(nearest == scaled, nearest * first)
+
+    def _projected(self, points: Tensor) -> Tensor:
         with torch.autocast("cpu" if points.is_meta else points.device.type, enabled=False):
             nearest = self.onto.project(points)
         if nearest.shape != points.shape:
@@ -223,16 +274,17 @@ def _rescale_(groups: Groups, onto: Ball | Shell) -> None:
         for x in tensors:
             x.renorm_(2, 0, onto.radius)
         return
-    lengths = groups.norms(2)
-    groups.multiply_(tensors, onto.factors(lengths, groups.margin))
+    lengths = groups.relative(groups.norms(2), 2)
+    groups.scale_(onto.factors(lengths, groups.margin))
     if isinstance(onto, Shell):
         filling = onto.filling(lengths, groups.margin) * groups.entries.rsqrt()
+        filling = groups.relative(filling, 2, power=-1)
         if not filling.is_cpu or filling.any():
             torch._foreach_add_(tensors, groups.spread(filling))
 
 
 def _has_sparse_gradient(weight: Weight) -> bool:
-    return weight.tensor.grad is not None and weight.tensor.grad.is_sparse
+    return weight.mask is None and weight.tensor.grad is not None and weight.tensor.grad.is_sparse
 
 
 def _moves_only_seen_rows(optimizer: Optimizer) -> bool:

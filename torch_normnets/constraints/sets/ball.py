@@ -27,6 +27,10 @@ class Ball(ConstraintSet):
         self.radius = arguments.positive("radius", radius)
         self.p = arguments.one_of("p", p, (1, 2, math.inf))
 
+    @property
+    def relative_norm(self) -> float:  # type: ignore[override]
+        return self.p
+
     def project(self, x: Tensor) -> Tensor:
         if self.p == math.inf:
             return Box(-self.radius, self.radius).project(x)

@@ -25,6 +25,13 @@ class ConstraintSet(ABC):
     keeps_zeros: bool = False
     """Whether entries that are zero stay zero, as pruned weights need."""
 
+    relative_norm: float | None = 2
+    """The p of the norm that `relative=True` scales the set by, which for matrices is their
+    operator norm. None for a set that scaling leaves as it is."""
+
+    is_square: bool = False
+    """Whether its points are square matrices."""
+
     @abstractmethod
     def project(self, x: Tensor) -> Tensor:
         """The point of the set nearest to `x` in Euclidean distance. `x` is left as it is.
@@ -47,4 +54,6 @@ class ConstraintSet(ABC):
             raise TypeError(f"{self} needs a floating-point tensor, but got {x.dtype}.")
         if x.ndim < self.axes:
             raise ValueError(f"{self} acts on the last {self.axes} axes, but got {list(x.shape)}.")
+        if self.is_square and x.shape[-1] != x.shape[-2]:
+            raise ValueError(f"{self} needs square matrices, but got {list(x.shape)}.")
         return x

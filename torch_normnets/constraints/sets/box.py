@@ -28,6 +28,10 @@ class Box(ConstraintSet):
     def keeps_zeros(self) -> bool:  # type: ignore[override]
         return self.low <= 0 <= self.high
 
+    @property
+    def relative_norm(self) -> float | None:  # type: ignore[override]
+        return math.inf if any(0 < abs(x) < math.inf for x in (self.low, self.high)) else None
+
     def project(self, x: Tensor) -> Tensor:
         return x.clamp(*self.bounds(self._checked(x)))
 

@@ -20,6 +20,8 @@ class Simplex(ConstraintSet):
         tensor([0.7500, 0.2500, 0.0000])
     """
 
+    relative_norm = 1
+
     def __init__(self, total: float = 1.0) -> None:
         self.total = arguments.positive("total", total)
 

@@ -1,13 +1,14 @@
 """The groups of weights that each get one norm: units, tensors, or everything."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from torch_normnets.constraints.weights import precision, sharding
+from torch_normnets.constraints.weights.anchor import scales
 from torch_normnets.constraints.weights.selection import Per
 from torch_normnets.constraints.weights.weight import Weight
 
@@ -33,12 +34,15 @@ class Groups:
         is_wide = any(precision.measuring_dtype(x) == torch.float64 for x in tensors)
         self.dtype = torch.float64 if is_wide else torch.float32
         self.margin = max(map(precision.margin, tensors))
-        self.sizes = [weight.units if per == "unit" else 1 for weight in weights]
+        self.sizes = [weight.units if per == "unit" else weight.blocks for weight in weights]
         """How many groups each weight takes part in."""
         pairs = zip(self._parameters, self.sizes, strict=True)
         self.entries = self.for_each([x.numel() / max(1, size) for x, size in pairs])
 
-        self._dims = [w.fan_in_dims if per == "unit" else (*range(w.tensor.ndim),) for w in weights]
+        self._centers = [sharding.local(w.center) for w in weights if w.center is not None]
+        self._known: dict[tuple[str, float], Tensor | None] = {}
+        self._by_unit = per == "unit" or weights[0].blocks > 1
+        self._dims = [w.fan_in_dims if self._by_unit else (*range(w.tensor.ndim),) for w in weights]
         shapes = [
             [1 if dim in dims else n for dim, n in enumerate(x.shape)]
             for x, dims in zip(tensors, self._dims, strict=True)
@@ -51,10 +55,11 @@ class Groups:
             for x, dims in zip(tensors, self._dims, strict=True)
         ]
         self._is_uniform = len({(x.device, x.dtype) for x in tensors}) == 1
-        self._uses_foreach = per != "unit" and self._is_uniform and not self._rows.is_cpu
+        self._uses_foreach = not self._by_unit and self._is_uniform and not self._rows.is_cpu
         self._uses_foreach &= all(x.numel() > 0 for x in tensors)
         self._index = self._row_groups() if self._mesh or counts != self.sizes else None
         self._are_rows = per == "unit" and self._index is None and self._rows.is_cpu
+        self._are_rows &= not self._centers and weights[0].first_norms is None
         self._are_rows &= all(self._direct) and all(
             w.axis == 0 < w.tensor.ndim - 1 for w in weights
         )
@@ -78,11 +83,9 @@ class Groups:
         wanted = set(of)
         return [x if weight in wanted else None for weight, x in zip(self.weights, xs, strict=True)]
 
-    def masked(self) -> list[Tensor]:
-        """The same without pruned entries."""
-        if not any(self._buffers):  # few layers with weights have any
-            return self.tensors()
-        return [sharding.local(weight.masked()) for weight in self.weights]
+    def offsets(self) -> list[Tensor]:
+        """The same from their centers, and without pruned entries."""
+        return list(self._each_offset())
 
     def are_plain_rows(self) -> bool:
         """Whether each group is an unpruned row of a whole tensor, which a CPU measures quickly."""
@@ -92,12 +95,25 @@ class Groups:
 
     @torch.no_grad()
     def norms(self, p: float) -> Tensor:
-        rows = self._norms(self.masked(), p)
-        if self._index is None:
-            return precision.norms(rows, p, (0,)) if self.per == "global" else rows.clone()
-        if p == math.inf:
-            return self._merged(rows[None], largest=True)[0]
-        return self._merged(rows[None] ** p)[0] ** (1 / p)
+        return self._group_norms(self._each_offset(), p)
+
+    def scales(self, p: float) -> Tensor | None:
+        """The first norm of each group, if limits are relative to it."""
+        if ("scales", p) not in self._known:
+            found = scales(self.weights, self.per, p)
+            self._known["scales", p] = None if found is None else found.to(self._rows)
+        return self._known["scales", p]
+
+    def relative(self, values: Tensor, p: float, power: float = 1) -> Tensor:
+        """`values` over this power of each group's first norm, if limits are relative to it."""
+        first = self.scales(p)
+        return values if first is None else values / (first if power == 1 else first**power)
+
+    def center_norms(self, p: float) -> Tensor | None:
+        """An offset is only as exact as the center that it is added to."""
+        if self._centers and ("centers", p) not in self._known:
+            self._known["centers", p] = self._group_norms(self._centers, p)
+        return self._known.get(("centers", p))
 
     def dots(self, *pairs: tuple[Tensors, Tensors]) -> Tensor:
         """For each pair, the dot product within each group."""
@@ -109,6 +125,19 @@ class Groups:
         if self._is_uniform:
             return self._views
         return [view.to(x.device) for view, x in zip(self._views, self.tensors(), strict=True)]
+
+    def scale_(self, factors: Tensor) -> None:
+        """Multiply each group's offset by its factor. A factor of 1 changes no bit."""
+        if not self._centers:
+            self.multiply_(self.tensors(), factors)
+        elif not factors.is_cpu or factors.ne(1).any():
+            for parts in zip(self.tensors(), self._centers, self.spread(1 - factors), strict=True):
+                if not precision.is_half(parts[0]):
+                    parts[0].lerp_(parts[1], parts[2].to(parts[0].dtype))
+                    continue
+                for x, center, share in precision.chunks(*parts):
+                    exact = x.float().lerp(center.float(), share.float())
+                    x.copy_(precision.rounded_toward(exact, center))
 
     def multiply_(self, tensors: list[Tensor], factors: Tensor) -> None:
         if self._shares_one_number():
@@ -149,7 +178,21 @@ class Groups:
         """Only then is a `_foreach` call one kernel. Half precision would round the number."""
         return self._uses_foreach and self.per == "global" and not self.margin
 
-    def _norms(self, xs: Tensors, p: float) -> Tensor:
+    def _each_offset(self) -> Iterable[Tensor]:
+        if not self._centers and not any(self._buffers):  # few layers with weights have any
+            return self.tensors()
+        return (sharding.local(weight.offset()) for weight in self.weights)
+
+    def _group_norms(self, xs: Iterable[Tensor], p: float) -> Tensor:
+        rows = self._norms(xs, p)
+        if self._index is None:
+            return precision.norms(rows, p, (0,)) if self.per == "global" else rows.clone()
+        if p == math.inf:
+            return self._merged(rows[None], largest=True)[0]
+        return self._merged(rows[None] ** p)[0] ** (1 / p)
+
+    def _norms(self, xs: Iterable[Tensor | None], p: float) -> Tensor:
+        xs = list(xs) if self._uses_foreach else xs
         if self._uses_foreach and all(x is not None for x in xs):
             return torch.stack(torch._foreach_norm(xs, p, dtype=self.dtype))  # type: ignore[arg-type]
         for x, dims, out, direct in zip(xs, self._dims, self._views, self._direct, strict=True):
@@ -187,13 +230,13 @@ class Groups:
         return (sharding.reduced(merged, self._mesh, largest) if self._mesh else merged).T.to(rows)
 
     def _row_groups(self) -> Tensor:
-        if self.per != "unit":
+        if not self._by_unit:
             return torch.arange(len(self.weights), device=self.device) * (self.per == "tensor")
         starts = zip(self.weights, accumulate([0, *self.sizes]), strict=False)
-        parts = (
-            sharding.local_part(w.unit_numbers() + start, w.tensor, w.fan_in_dims)
-            for w, start in starts
-        )
+        parts = []
+        for w, start in starts:
+            numbers = w.unit_numbers() if self.per == "unit" else w.block_of(w.unit_numbers())
+            parts.append(sharding.local_part(numbers + start, w.tensor, w.fan_in_dims))
         return torch.cat([part.flatten().to(self.device) for part in parts])
 
     def _repeated(self, values: Sequence[float], counts: Sequence[int]) -> Tensor:

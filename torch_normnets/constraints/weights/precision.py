@@ -43,6 +43,19 @@ def inward(bound: float, toward: float, x: Tensor) -> float:
     return held.item()
 
 
+def rounded_toward(exact: Tensor, center: Tensor) -> Tensor:
+    """`exact` in the type of `center`. Half precision takes no entry further from it."""
+    near = exact.to(center.dtype)
+    if not is_half(center):
+        return near
+    is_further = (near.to(exact.dtype) - center).abs() > (exact - center).abs()
+    return near.nextafter(center).where(is_further, near)
+
+
+def at_least_single(x: Tensor) -> Tensor:
+    return x.float() if is_half(x) else x
+
+
 def chunks(x: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Matching slices of `x` and of tensors that broadcast against it."""
     size = CHUNK if x.is_cpu else 16 * CHUNK

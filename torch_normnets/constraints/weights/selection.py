@@ -18,6 +18,7 @@ from torch_normnets.constraints.weights.weight import Weight
 
 Params = str | Sequence[str] | Callable[[str, nn.Parameter], bool] | None
 Per = Literal["unit", "tensor", "global"]
+Center = Literal["initial"] | None
 
 _WRAPPERS = ("_orig_mod", "_forward_module", "_checkpoint_wrapped_module")
 
@@ -47,17 +48,36 @@ class _Candidate:
 
 @dataclass(frozen=True)
 class Selection:
-    """The `params`, `per` and `dim` arguments that every constraint takes."""
+    """The arguments that say which weights a constraint takes, and how it measures them."""
 
     owner: str
     """The caller, for messages."""
     params: Params = None
     per: Per = "unit"
     dim: int | None = None
+    relative: bool = False
+    center: Center = None
+    blocks: int = 1
     needs_units: bool = True
     """Whether the result depends on which axis counts the units."""
 
+    @property
+    def is_anchored(self) -> bool:
+        """Whether it depends on where the weights started."""
+        return self.relative or self.center is not None
+
     def __post_init__(self) -> None:
+        arguments.count("blocks", self.blocks)
+        if not isinstance(self.relative, bool):
+            raise TypeError(f"relative must be True or False, but got {self.relative!r}.")
+        if not (self.center is None or (isinstance(self.center, str) and self.center == "initial")):
+            found = (
+                repr(self.center) if isinstance(self.center, str) else type(self.center).__name__
+            )
+            raise ValueError(
+                f'center must be "initial" or None, but got {found}. For other weights as the '
+                "center, load them into the model before the fit."
+            )
         arguments.one_of("per", self.per, get_args(Per))
         if self.dim is not None:
             arguments.count("dim", self.dim, minimum=-64)
@@ -92,6 +112,7 @@ class Selection:
             if id(c) in wanted and (at := c.entries) not in weights and self._is_usable(c):
                 place = c.names[0], c.tensor, c.layer, c.attribute
                 weights[at] = Weight(*place, *self._layout(c), keys=tied[at], named=at in named)
+                self._split(weights[at])
         if not weights:
             raise self._nothing(None, candidates)
         for (a, first), (b, second) in pairwise(
@@ -129,6 +150,22 @@ class Selection:
             raise self._nothing(glob, candidates, found)
         return chosen
 
+    def _split(self, weight: Weight) -> None:
+        x = weight.tensor
+        if self.blocks == 1:
+            return
+        if is_lazy(x):
+            raise ValueError(
+                f"{self.owner}: {weight.name} is lazy. Run one batch through the model first."
+            )
+        units = weight.units // weight.matrices if x.ndim > 1 else x.numel()
+        if units % self.blocks:
+            raise ValueError(
+                f"{self.owner}: blocks={self.blocks} does not divide the {units} units of "
+                f"{weight.name} {list(x.shape)}. Select only the weights to split with params=."
+            )
+        weight.blocks = 1 if self.per == "global" else self.blocks
+
     def _is_usable(self, candidate: _Candidate) -> bool:
         if candidate.computed and self.params is None and not candidate.tensor.requires_grad:
             return False
@@ -156,11 +193,13 @@ class Selection:
             raise ValueError(
                 f"{self.owner}: {name} is lazy. Run one batch through the model first."
             )
-        if candidate.layout is None and self.per == "unit" and self.needs_units:
+        if candidate.layout is None and (
+            self.blocks > 1 or (self.per == "unit" and self.needs_units)
+        ):
             raise ValueError(
                 f"{self.owner} cannot tell which axis of {name} {list(tensor.shape)} counts the "
-                f"hidden units, as it does not know {type(candidate.layer).__name__}. Pass dim=, "
-                'or per="tensor".'
+                f"hidden units, as it does not know {type(candidate.layer).__name__}. Pass dim="
+                + ("." if self.blocks > 1 else ', or per="tensor".')
             )
         return candidate.layout or Layout()
 

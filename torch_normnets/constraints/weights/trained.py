@@ -1,6 +1,6 @@
 """Which of the selected weights are being trained, and by which optimizer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from operator import attrgetter, is_
 
@@ -20,8 +20,12 @@ class TrainedWeights:
     cache by identity.
     """
 
-    def __init__(self, model: nn.Module, selection: Selection) -> None:
+    def __init__(
+        self, model: nn.Module, selection: Selection, place: Callable[[Sequence[Weight]], None]
+    ) -> None:
         self.model, self.selection = model, selection
+        self._place = place
+        """Tells weights where they started, before they are grouped."""
         self.selected = selection.apply(model)
         self.trained: list[Weight] = []
         """Those that some optimizer trained when it was last seen."""
@@ -87,8 +91,12 @@ class TrainedWeights:
         key = "scope" if members is self.scope else tuple(members)
         groups = self._groups.get(key)
         if groups is None or groups.signature != signature(members):
+            self._place(members)
             groups = self._groups[key] = Groups(members, self.selection.per)
         return groups
+
+    def regroup(self) -> None:
+        self._groups = {}
 
     def refuse_if_idle(self) -> None:
         """Raise if no selected weight is trained, and none is merely waiting to be unfrozen."""

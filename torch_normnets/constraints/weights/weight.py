@@ -1,16 +1,17 @@
 """A selected parameter, seen as rows of hidden units."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
+from torch_normnets.constraints.weights.precision import at_least_single, rounded_toward
 from torch_normnets.constraints.weights.sharding import gathered, local, local_part
 
 
 @dataclass(eq=False)
 class Weight:
-    """A tensor of fewer than two axes is one unit. See `Layout` for `axis` and `stacks`."""
+    """A tensor of fewer than two axes is one unit a block. See `Layout` for `axis` and `stacks`."""
 
     name: str
     tensor: Tensor
@@ -22,6 +23,12 @@ class Weight:
     """The parameters that share its entries, itself too, under their names in the state dict."""
     named: bool = False
     """Whether the user asked for it by its own name."""
+    blocks: int = 1
+    """Equal runs of units that each count as a tensor."""
+    center: Tensor | None = None
+    """If set, norms and sets see the weight minus this."""
+    first_norms: Tensor | None = None
+    """If set, the limit of each of its groups is a multiple of these."""
 
     @property
     def mask(self) -> Tensor | None:
@@ -39,12 +46,18 @@ class Weight:
 
     @property
     def units(self) -> int:
-        return self.tensor.shape[self.axis] * self.stacks if self.tensor.ndim > 1 else 1
+        return self.tensor.shape[self.axis] * self.stacks if self.tensor.ndim > 1 else self.blocks
+
+    @property
+    def matrices(self) -> int:
+        """How many whole matrices it stacks, as experts do. Each is split into the blocks."""
+        return self.stacks if self.tensor.ndim == 3 and self.stacks == len(self.tensor) else 1
 
     @property
     def fan_in_dims(self) -> tuple[int, ...]:
         """The axes along which the unit never changes."""
-        kept = (self.axis, 0 if self.stacks > 1 else self.axis) if self.tensor.ndim > 1 else ()
+        is_split = self.tensor.ndim > 1 or self.blocks > 1
+        kept = (self.axis, 0 if self.stacks > 1 else self.axis) if is_split else ()
         return tuple(dim for dim in range(self.tensor.ndim) if dim not in kept)
 
     def unit_numbers(self) -> Tensor:
@@ -53,26 +66,46 @@ class Weight:
         numbers = torch.arange(self.units, device="cpu").view(self.stacks, -1)
         if self.stacks > 1:
             numbers = numbers.repeat_interleave(shape[0] // self.stacks, 0)
+        if len(shape) == 1:
+            numbers = numbers.repeat_interleave(shape[0] // self.blocks)
         return numbers.view(shape)
 
-    def masked(self, x: Tensor | None = None) -> Tensor:
-        """The weight as the layer uses it, or `x` of the same shape under the same mask."""
-        x, mask = self.tensor if x is None else x, self.mask
+    def block_of(self, units: Tensor) -> Tensor:
+        return units // max(1, self.units // self.matrices // self.blocks) % self.blocks
+
+    def part(self, units: Tensor | slice) -> "Weight":
+        """Some units of a plain matrix. A slice gives a view, and a list of them a copy."""
+        at = (*[slice(None)] * self.axis, units)
+        center = None if self.center is None else self.center[at]
+        norms = None if self.first_norms is None else self.first_norms[units]
+        return replace(self, tensor=self.tensor[at], center=center, first_norms=norms, blocks=1)
+
+    def offset(self) -> Tensor:
+        """The weight as the layer uses it, measured from its center."""
+        x, mask = self.tensor, self.mask
+        x = x if self.center is None else at_least_single(x) - self.center
         return x if mask is None else x * mask
 
     def read_rows(self) -> Tensor:
-        """All of it, from every rank, with one unit in each row."""
-        x = gathered(self.masked())
+        """All of its offset, from every rank, with one unit in each row."""
+        return self.as_rows(gathered(self.offset()))
+
+    def as_rows(self, x: Tensor) -> Tensor:
         return self._units_first(x).reshape(self.units, x.numel() // max(1, self.units))
 
     def write_rows(self, rows: Tensor) -> None:
-        """Undo `read_rows`. Pruned entries keep their values."""
+        """Undo `read_rows`. Pruned entries keep their values, as do those that did not change."""
         x, mask = self.tensor, self.mask
         if x.ndim > 1:
             shape = self._units_first(torch.empty(x.shape, device="meta")).shape
             rows = rows.reshape(shape).movedim(1, self.axis + 1)
-        new = local_part(rows.reshape(x.shape), x)
-        local(x).copy_(new if mask is None else new.where(local(mask) != 0, local(x)))
+        new, x = local_part(rows.reshape(x.shape), x), local(x)
+        if self.center is not None:
+            center = local(self.center)
+            new = x.where(new == local(self.offset()), rounded_toward(center + new, center))
+        elif new.dtype != x.dtype:
+            new = rounded_toward(new, x.new_zeros(()))
+        x.copy_(new if mask is None else new.where(local(mask) != 0, x))
 
     def _units_first(self, x: Tensor) -> Tensor:
         return x.unflatten(0, (self.stacks, -1)).movedim(self.axis + 1, 1) if x.ndim > 1 else x

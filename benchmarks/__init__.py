@@ -4,6 +4,7 @@ NAMES = (
     "distances",
     "heads",
     "projection",
+    "lipschitz",
     "architectures",
     "interfaces",
     "budgets",

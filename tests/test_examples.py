@@ -1,10 +1,16 @@
 """Every example at a small size, with an assertion on its result."""
 
+import string
+from pathlib import Path
+
 import pytest
+import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from examples import (
+    continual_learning,
     demo,
+    fine_tuning,
     hull_questions,
     hull_study,
     penalty_vs_projection,
@@ -12,19 +18,49 @@ from examples import (
     retrieval,
     road_distances,
     sparsity,
+    wasserstein_critic,
 )
 
 
 def test_demo(tmp_path, capsys):
-    limited, errors = demo.main(["--out", "out", "--digit-epochs", "12", "--hull-epochs", "30"])
-    assert min(accuracy for accuracy, _, _ in limited.values()) > 0.9
-    assert limited["MaxNorm"][1] == pytest.approx(demo.UNIT_LIMIT, rel=1e-5)
+    limited, errors = demo.main(["--out", "out", "--digit-epochs", "40", "--hull-epochs", "30"])
+    assert min(limited["MaxNorm"][0], limited["NormBudget"][0]) > limited["unconstrained"][0] + 0.05
+    assert limited["MaxNorm"][1] == pytest.approx(demo.GROWTH, rel=1e-5)
     assert limited["NormBudget"][2] == pytest.approx(demo.BUDGET, rel=1e-5)
     assert errors["Polyhedral"] < 1e-5 < 1e-3 < errors["Mahalanobis"]
     assert "tensorboard --logdir out/tensorboard" in capsys.readouterr().out
     assert (tmp_path / "out/contours.png").exists()
     curves = EventAccumulator("out/tensorboard/digits/NormBudget/version_0").Reload()
     assert curves.Scalars("NormBudget/multiplier")[-1].value > 0
+
+
+def test_continual_learning():
+    free, limited = continual_learning.main(
+        ["--tasks", "25", "--seeds", "0", "--decays", "0", "--lr", "0.02"]
+    ).values()
+    assert limited[1] > free[1] + 0.1
+
+
+def test_fine_tuning_of_a_tiny_random_model(monkeypatch):
+    pieces = [prefix + letter for prefix in ("", "##") for letter in string.ascii_lowercase]
+    Path("tiny").mkdir()
+    Path("tiny/vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", *pieces]))
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.BertConfig(vocab_size=60, num_hidden_layers=1, **sizes)
+    (first := transformers.BertModel(config)).save_pretrained("tiny")
+    models, tuned = [], fine_tuning.tuned
+    monkeypatch.setattr(fine_tuning, "tuned", lambda *x: models.append(tuned(*x)) or models[-1])
+    fine_tuning.main(["--model", "tiny", "--steps", "9", "--seeds", "0", "--only", "limit 0.003"])
+    then, now = (x.encoder.layer[0].output.dense.weight for x in (first, models[0].encoder))
+    assert ((now - then).norm() / then.norm()).item() == pytest.approx(0.003, rel=1e-3)
+
+
+def test_wasserstein_critic(monkeypatch):
+    monkeypatch.setattr(
+        wasserstein_critic, "METHODS", dict([*wasserstein_critic.METHODS.items()][:2])
+    )
+    ours, flattened = wasserstein_critic.main(["--steps", "60", "--seeds", "0"]).values()
+    assert 0.2 < ours[0] <= ours[1] < 1 < flattened[0]
 
 
 def test_penalty_vs_projection():

@@ -262,6 +262,26 @@ def test_the_start_outlives_a_new_limit_a_copy_and_a_plain_loop(make):
         trainer(callback, max_epochs=1).fit(Regression(), batches())
 
 
+@pytest.mark.parametrize("loads_weights_first", [True, False])
+@pytest.mark.parametrize("make", [MaxNorm, Lipschitz, NormBudget])
+def test_a_plain_loop_resumes_under_a_limit_that_excludes_the_start(make, loads_weights_first):
+    def run(saved=None):
+        model = nn.Linear(150, 140)
+        if saved and loads_weights_first:
+            model.load_state_dict(saved[0])
+        handle = make(0.5, relative=True).attach(model, optimizer := sgd(model))
+        if saved and not loads_weights_first:
+            model.load_state_dict(saved[0])
+        handle.load_state_dict(saved[1]) if saved else jump(model, optimizer, 0.01)
+        saved = copy.deepcopy((model.state_dict(), handle.state_dict()))
+        torch.manual_seed(1)
+        jump(model, optimizer, 0.01)
+        return saved, model.weight
+
+    saved, unbroken = run()
+    assert torch.equal(run(saved)[1], unbroken)
+
+
 def test_resuming_from_a_checkpoint_without_the_callback_starts_there():
     model, fitter = Regression(), trainer(max_epochs=1)
     fitter.fit(model, batches())

@@ -42,7 +42,7 @@ class Handle:
         self.is_attached = True
         try:
             self._driver.add(rule, model)
-            self._driver.start()
+            self._driver.start(keeps_originals=True)
         except BaseException:
             self.remove()
             raise
@@ -74,6 +74,7 @@ class Handle:
         """Carry on from a saved state."""
         self._driver.clock.done = state["steps"]
         self._rule.load_state_dict(state["rule"])
+        self._driver.restart()
 
     def __enter__(self) -> "Handle":
         return self

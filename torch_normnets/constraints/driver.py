@@ -34,6 +34,7 @@ class Driver:
         self._losses: list[tuple[Tensor, Tensor | float]] = []
         self._versions, self._sizes = 0, list[float]()
         self.steps_seen, self.has_started = 0, False
+        self._originals: list[tuple[Weight, Tensor]] = []
         self._undo: list[Callable[[], None]] = []
         self._step: Step | None = None
         self._is_prepared = self._is_real = self._watches_writes = False
@@ -64,12 +65,21 @@ class Driver:
             self._refuse_hidden_weights(rule)
 
     @torch.no_grad()
-    def start(self) -> None:
+    def start(self, keeps_originals: bool = False) -> None:
         """Training begins from the weights as they are now."""
+        may_resume = keeps_originals and any(rule.is_waiting() for rule in self.rules)
         for rule in self.rules:
             rule.start()
         self.has_started = True
-        self.repair()
+        self._originals = [*self.repair(may_resume).items(), *self._originals]
+
+    @torch.no_grad()
+    def restart(self) -> None:
+        """A state was loaded, so a limit that took resumed weights for the start must undo that."""
+        if self._originals and self._versions == self._current_versions():
+            for weight, original in self._originals:
+                local(weight.tensor).copy_(original)
+            self.repair()
 
     def remove(self, rule: Rule) -> None:
         rule.end()
@@ -87,9 +97,8 @@ class Driver:
         if self._is_prepared or (self._step and self._step.optimizer is not optimizer):
             self.abandon()
         step = self._step = self._step or Step(optimizer)
-        groups = optimizer.param_groups
-        has_gradients = any(p.grad is not None for group in groups for p in group["params"])
-        self._is_prepared = True
+        has_gradients = any(p.grad is not None for p in hooks.parameters(optimizer))
+        self._is_prepared, self._originals = True, []
         is_feigned = not optimizer.state and hooks.is_making_state(optimizer)
         self._is_real = has_gradients and share > 0 and not is_feigned
         if self._is_real:

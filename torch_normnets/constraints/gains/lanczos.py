@@ -32,7 +32,9 @@ def largest_triplets(
         noise = torch.randn(depth, count, width, size, generator=generator, device="cpu")
         basis, images = _krylov(matrices, noise.to(matrices))
     gram = (images.mH @ images).cpu()  # a GPU is slow at small eigenproblems
-    squares, mix = torch.linalg.eigh(gram.where(gram.isfinite(), 0))
+    is_finite = gram.isfinite().all(-1)
+    squares, mix = torch.linalg.eigh(gram.where(is_finite[..., None], 0))
+    squares = squares.where(is_finite.all(-1, keepdim=True), torch.nan)
     values, mix = squares.relu().sqrt().to(matrices.device), mix.to(matrices.device)
     left = images @ (mix / values.clamp(min=1e-18).unsqueeze(-2))
     return Triplets(left, values, mix if basis is None else basis @ mix)

@@ -156,7 +156,7 @@ def _has_own_forward(layer: nn.Module) -> bool:
     is_builtin = [kind.__module__.startswith("torch.nn.modules.") for kind in classes]
     first = is_builtin.index(True)
     overrides = any({"forward", "_conv_forward"} & vars(kind).keys() for kind in classes[:first])
-    return overrides and classes[first] is not nn.Module and "weight" in layer._parameters
+    return overrides and classes[first] is not nn.Module
 
 
 def _repeats_inputs(conv: dict) -> bool:

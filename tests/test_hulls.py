@@ -14,7 +14,7 @@ from torch_normnets.callbacks import AxiomMonitor, ContourLogger
 from torch_normnets.datamodules import HullDataModule
 from torch_normnets.diagnostics import ContourRow, contour_figure
 from torch_normnets.tasks import NormRegression, fit_norm
-from torch_normnets.tasks.spline import spline_tangents
+from torch_normnets.tasks.hulls.spline import spline_tangents
 
 DOUBLE = {"dtype": torch.float64}
 

@@ -1,9 +1,9 @@
 """LightningModules that hold training recipes, and functions that run them in one call."""
 
 from torch_normnets.tasks.distance_regression import DistanceRegression
-from torch_normnets.tasks.graph_distance import GraphDistance, fit_graph
-from torch_normnets.tasks.landmarks import LandmarkEmbedding
-from torch_normnets.tasks.norm_regression import NormRegression, fit_norm
+from torch_normnets.tasks.graphs.graph_distance import GraphDistance, fit_graph
+from torch_normnets.tasks.graphs.landmarks import LandmarkEmbedding
+from torch_normnets.tasks.hulls.norm_regression import NormRegression, fit_norm
 
 __all__ = [
     "DistanceRegression",

@@ -12,8 +12,8 @@ from torch_normnets import arguments
 from torch_normnets.callbacks.curves import is_logging_step
 from torch_normnets.distances import Distance
 from torch_normnets.norms import Norm
+from torch_normnets.tasks.hulls.recipe import Recipe, plan
 from torch_normnets.tasks.optimizer import AdamThenLBFGS
-from torch_normnets.tasks.recipe import Recipe, plan
 from torch_normnets.tasks.running import planned_steps, run
 
 MAX_HELD_POINTS = 4096

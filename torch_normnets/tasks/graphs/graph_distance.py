@@ -14,7 +14,7 @@ from torch_normnets.datamodules import GraphDataModule
 from torch_normnets.diagnostics import RelativeError
 from torch_normnets.distances import IQE
 from torch_normnets.tasks.distance_regression import DistanceRegression
-from torch_normnets.tasks.landmarks import LandmarkEmbedding
+from torch_normnets.tasks.graphs.landmarks import LandmarkEmbedding
 from torch_normnets.tasks.running import run
 
 _SHARPNESS = 6.0, 80.0

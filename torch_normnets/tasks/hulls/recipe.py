@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from torch_normnets.norms import Norm, PolyhedralNorm
-from torch_normnets.tasks import polytopes
-from torch_normnets.tasks.spline import spline_tangents
+from torch_normnets.tasks.hulls import polytopes
+from torch_normnets.tasks.hulls.spline import spline_tangents
 from torch_normnets.tasks.whitening import Basis, whitening
 
 _EXTRA_POINTS = 384

@@ -1,0 +1,1 @@
+"""Fitting the costs of a graph or of a table."""

@@ -1,0 +1,1 @@
+"""Fitting a norm to points on its unit sphere."""

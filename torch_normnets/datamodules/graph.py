@@ -16,6 +16,13 @@ Nodes = NDArray[np.int64]
 Costs = NDArray[np.float64]
 
 
+def adjacency_of(ends: Nodes, costs: Costs, size: int, two_way: Any = False) -> sparse.coo_array:
+    """The matrix of the edges `[2, E]`. `two_way` says, for all or for each, if it leads back."""
+    back = np.broadcast_to(two_way, len(costs))
+    ends, costs = np.hstack([ends, ends[::-1, back]]), np.hstack([costs, costs[back]])
+    return sparse.coo_array((costs, tuple(ends)), shape=(size, size))
+
+
 class Graph:
     """Every stored entry is an edge, zeros too. Of parallel edges the shortest counts."""
 
@@ -57,6 +64,17 @@ class Graph:
     def backward(self) -> sparse.csr_array:
         return self.forward.T.tocsr()
 
+    @cached_property
+    def island(self) -> Nodes:
+        """Each node's weakly connected component: no edge joins two of them."""
+        return csgraph.connected_components(self.forward, connection="weak")[1]
+
+    def edge_cost(self, quantile: float = 0.5) -> float:
+        """A quantile of the positive costs of edges."""
+        return float(
+            np.quantile(self.forward.data[self.forward.data > 0], quantile, method="lower")
+        )
+
     @property
     def stranded(self) -> int:
         """How many nodes lie outside the largest part in which each node can reach each other."""
@@ -68,6 +86,14 @@ class Graph:
         for start in range(0, len(roots), at_once):
             some = roots[start : start + at_once]
             yield some, csgraph.dijkstra(self.backward if inward else self.forward, indices=some)
+
+    def forest(self, roots: Nodes, *, inward: bool = False) -> tuple[Costs, Nodes]:
+        """Each node's cost from its nearest root, or to it, and that root; negative if none."""
+        edges = self.backward if inward else self.forward
+        cost, _, root = csgraph.dijkstra(
+            edges, indices=roots, min_only=True, return_predecessors=True
+        )
+        return cost, root
 
     def component_edges(self) -> Nodes:
         """The edges `[2, E]` between strongly connected components."""

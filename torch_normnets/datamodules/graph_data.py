@@ -1,6 +1,7 @@
 """Shortest-path costs of a directed graph as a DataModule."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -8,24 +9,25 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_warn
-from scipy import sparse
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from torch_normnets import arguments
 from torch_normnets.datamodules.batches import loader
-from torch_normnets.datamodules.edge_list import Decimal, read_edges
-from torch_normnets.datamodules.graph import Graph
+from torch_normnets.datamodules.edge_list import Column, Decimal, read_edges
+from torch_normnets.datamodules.graph import Graph, adjacency_of
+from torch_normnets.datamodules.labels import Label, Labels, number_ends, read_costs
 from torch_normnets.datamodules.pairs import TEST, TRAIN, VAL, Pairs, sample_pairs
-
-Label = str | int
+from torch_normnets.datamodules.ranges import Rows, sample_near_pairs, sample_rows
 
 
 class GraphDataModule(LightningDataModule):
     """Batches `(source, target, cost)` of node numbers and the exact cost of the shortest path.
 
-    A tenth of all pairs is kept for validation and testing, and is never trained on in either
-    direction. Unreachable pairs are in no split. Each rank draws its own training batches.
+    Half of each training batch is uniform over pairs, and half is spread evenly over the ranges
+    from nearest neighbours to far ones. A tenth of all pairs is kept for validation and testing,
+    and is never trained on in either direction. Unreachable pairs are in no split. Each rank draws
+    its own training batches.
 
     Args:
         adjacency: A square scipy sparse matrix of costs, from row to column. Stored zeros are
@@ -37,6 +39,7 @@ class GraphDataModule(LightningDataModule):
         seed: Seed of the splits and the batches.
 
     Example:
+        >>> from scipy import sparse
         >>> cycle = sparse.coo_array(([1.0, 2.0, 4.0], ([0, 1, 2], [1, 2, 0])))
         >>> data = GraphDataModule(cycle, labels=["a", "b", "c"])
         >>> data.distance("a", "c"), data.distance("c", "a"), data.node_index(["c", "b"])
@@ -58,15 +61,10 @@ class GraphDataModule(LightningDataModule):
         self.seed = arguments.count("seed", seed, minimum=0)
         self.graph = Graph(adjacency)
         self.num_nodes = self.graph.size
-        self.labels = None if labels is None else [str(label) for label in labels]
-        self._numbers = {label: number for number, label in enumerate(self.labels or ())}
-        if self.labels is not None and not len(self.labels) == len(self._numbers) == self.num_nodes:
-            raise ValueError(
-                f"labels must give {self.num_nodes} different names, one for each node."
-            )
-        self.landmarks: set[int] = set()
-        """Nodes whose exact costs a model was given. Held-out batches leave their pairs out."""
+        self._labels = Labels(labels, self.num_nodes)
+        self.labels = self._labels.names
         self._pairs: list[Pairs] | None = None
+        self._rows: dict[int, Rows] = {}
         if self.graph.stranded:
             rank_zero_warn(
                 f"{self.graph.stranded:,} of {self.num_nodes:,} nodes lie outside the largest "
@@ -78,40 +76,94 @@ class GraphDataModule(LightningDataModule):
         cls,
         path: str | Path,
         *,
-        source: str = "source",
-        target: str = "target",
-        weight: str | None = "weight",
-        directed: bool = True,
+        source: Column = "source",
+        target: Column = "target",
+        weight: Column | None = "weight",
+        directed: bool | None = None,
         decimal: Decimal | None = None,
         encoding: str | None = None,
         **options: Any,
     ) -> "GraphDataModule":
-        """Read an edge list with a header. Labels are text, so `007` is not `7`.
+        """Read a table of edges. Labels are text, so `007` is not `7`.
+
+        Columns are given by name, or by number from 0 if the file has no header.
 
         Args:
-            path: The file. Its separator, title lines and empty rows are found and dealt with.
+            path: The file, which may end in `.gz`. Its separator, title lines, comments and empty
+                rows are found and dealt with.
             source: The column of the nodes that edges leave. Case and spaces do not matter.
             target: The column of the nodes that they reach.
             weight: The column of their costs, or None for a cost of 1 each.
-            directed: If False, every edge also leads back.
+            directed: If False, every edge also leads back. By default only those do whose `Type`
+                column says `Undirected`, as Gephi writes it.
             decimal: `"."` or `","`. Needed only if every marked value looks like `1,234`.
             encoding: Needed only beyond UTF-8, UTF-16 and Windows-1252.
             **options: For the constructor.
         """
         edges = read_edges(path, source, target, weight, decimal, encoding)
-        weights, ends = edges.weights, np.stack([edges.sources, edges.targets])
-        if not directed:
-            weights, ends = np.tile(weights, 2), np.hstack([ends, ends[::-1]])
-        adjacency = sparse.coo_array((weights, tuple(ends)), shape=(len(edges.labels),) * 2)
+        two_way = edges.two_way if directed is None else not directed
+        adjacency = adjacency_of(edges.ends, edges.weights, len(edges.labels), two_way)
         return cls(adjacency, labels=edges.labels, **options)
+
+    @classmethod
+    def from_edges(
+        cls,
+        source: Iterable[Label],
+        target: Iterable[Label],
+        weight: Iterable[float] | None = None,
+        directed: bool = True,
+        **options: Any,
+    ) -> "GraphDataModule":
+        """Build the graph from lists, arrays, tensors or the columns of a DataFrame.
+
+        Args:
+            source: The label of the node that each edge leaves: any text or integer.
+            target: The label of the node that it reaches.
+            weight: Its cost. By default, 1.
+            directed: If False, every edge also leads back.
+            **options: For the constructor.
+
+        Example:
+            >>> data = GraphDataModule.from_edges(["a", "b"], ["b", 7], [1.5, 2], directed=False)
+            >>> data.distance(7, "a")
+            3.5
+        """
+        labels, ends = number_ends(source, target)
+        count = ends.shape[1]
+        costs = np.ones(count) if weight is None else read_costs("weight", weight, count)
+        return cls(adjacency_of(ends, costs, len(labels), not directed), labels=labels, **options)
+
+    @classmethod
+    def from_networkx(
+        cls, graph: Any, weight: str | None = "weight", **options: Any
+    ) -> "GraphDataModule":
+        """Build the graph from a networkx graph or multigraph, with its nodes in their order.
+
+        Args:
+            graph: Directed or not.
+            weight: The attribute that holds each edge's cost, or None for a cost of 1 each. A
+                graph whose edges have no attributes needs neither.
+            **options: For the constructor.
+        """
+        numbers = {node: number for number, node in enumerate(graph.nodes)}
+        edges = list(graph.edges(data=True))
+        if weight is None or (weight == "weight" and not any(found for *_, found in edges)):
+            costs = np.ones(len(edges))
+        else:
+            for a, b, found in edges:
+                if weight not in found:
+                    raise ValueError(
+                        f"The edge from {a!r} to {b!r} has no {weight!r}, only {list(found)}. "
+                        "Name the cost with weight=, or pass weight=None for a cost of 1 each."
+                    )
+            costs = read_costs(weight, [found[weight] for *_, found in edges], len(edges))
+        ends = np.array([(numbers[a], numbers[b]) for a, b, _ in edges], np.int64).reshape(-1, 2)
+        adjacency = adjacency_of(ends.T, costs, len(numbers), not graph.is_directed())
+        return cls(adjacency, labels=list(numbers), **options)
 
     def node_index(self, labels: Label | Iterable[Label]) -> Tensor:
         """The node number of a label, or of each of several."""
-        if isinstance(labels, (Tensor, np.ndarray)):
-            labels = labels.tolist()
-        if isinstance(labels, str) or not isinstance(labels, Iterable):
-            return torch.tensor(self._number(str(labels)))
-        return torch.tensor([self._number(str(label)) for label in labels], dtype=torch.long)
+        return torch.from_numpy(self._labels.numbers(labels))
 
     def distance(self, a: Label, b: Label) -> float:
         """The exact cost from the label `a` to the label `b`; inf if there is no path."""
@@ -131,6 +183,17 @@ class GraphDataModule(LightningDataModule):
                 )
         return self._pairs[split]
 
+    @cached_property
+    def near_pairs(self) -> Pairs:
+        near = sample_near_pairs(self.graph, self.seed)
+        return near if len(near) else self.pairs(TRAIN)
+
+    def rows(self, split: int) -> Rows:
+        """Whole rows of the table of costs, on which a model is judged at every range."""
+        if split not in self._rows:
+            self._rows[split] = sample_rows(self.graph, self.seed, split)
+        return self._rows[split]
+
     def train_dataloader(self) -> DataLoader[Any]:
         return DataLoader(_RandomBatches(self), batch_size=None, collate_fn=tuple)
 
@@ -141,24 +204,16 @@ class GraphDataModule(LightningDataModule):
         return self._held_out(TEST)
 
     def _held_out(self, split: int) -> DataLoader[Any]:
-        pairs, seen = self.pairs(split), torch.tensor(sorted(self.landmarks), dtype=torch.long)
-        unseen = ~(torch.isin(pairs.source, seen) | torch.isin(pairs.target, seen))
-        return loader(*pairs[unseen], batch_size=self.batch_size)
-
-    def _number(self, label: str) -> int:
-        if self.labels is None and label.isdecimal() and int(label) < self.num_nodes:
-            return int(label)
-        if label not in self._numbers:
-            examples = self.labels[:3] if self.labels else f"0 to {self.num_nodes - 1}"
-            raise KeyError(f"The graph has no node {label!r}. Its labels are like {examples}.")
-        return self._numbers[label]
+        return loader(
+            *self.pairs(split)[torch.arange(len(self.pairs(split)))], batch_size=self.batch_size
+        )
 
 
 class _RandomBatches(Dataset[tuple[Tensor, ...]]):
     """Batch i follows from the seed, the rank, the epoch and i."""
 
     def __init__(self, data: GraphDataModule) -> None:
-        self.data, self.pairs = data, data.pairs(TRAIN)
+        self.data, self.far, self.near = data, data.pairs(TRAIN), data.near_pairs
 
     def __len__(self) -> int:
         return self.data.batches_per_epoch
@@ -167,6 +222,9 @@ class _RandomBatches(Dataset[tuple[Tensor, ...]]):
         trainer = self.data.trainer
         place = (trainer.global_rank, trainer.current_epoch) if trainer else (0, 0)
         rng = np.random.default_rng([self.data.seed, 1, *place, index])
-        return self.pairs[
-            torch.from_numpy(rng.integers(len(self.pairs), size=self.data.batch_size))
-        ]
+        half = self.data.batch_size // 2
+        far, near = (
+            pairs[torch.from_numpy(rng.integers(len(pairs), size=count))]
+            for pairs, count in ((self.far, self.data.batch_size - half), (self.near, half))
+        )
+        return tuple(map(torch.cat, zip(far, near, strict=True)))

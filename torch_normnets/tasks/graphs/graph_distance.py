@@ -1,161 +1,219 @@
 """Learned shortest-path costs of a graph."""
 
-from copy import deepcopy
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import torch
-from scipy import sparse
-from scipy.sparse import csgraph
 from torch import Tensor
 
 from torch_normnets import arguments
+from torch_normnets.callbacks.curves import is_logging_step
 from torch_normnets.datamodules import GraphDataModule
-from torch_normnets.diagnostics import RelativeError
-from torch_normnets.distances import IQE
-from torch_normnets.tasks.distance_regression import DistanceRegression
+from torch_normnets.datamodules.labels import Label
+from torch_normnets.datamodules.pairs import TEST, TRAIN, VAL
 from torch_normnets.tasks.graphs.landmarks import LandmarkEmbedding
-from torch_normnets.tasks.running import run
+from torch_normnets.tasks.graphs.node_distance import NodeDistance
+from torch_normnets.tasks.graphs.potentials import exactly_feasible, power_of_two, repaired
+from torch_normnets.tasks.graphs.report import RangeReport, mean_relative_error, near_figures
+from torch_normnets.tasks.graphs.training import between, scheduled_adam, soft_largest_rise
+from torch_normnets.tasks.running import planned_steps
 
-_SHARPNESS = 6.0, 80.0
-"""Of the soft maximum at the first and the last step, relative to each pair's cost."""
+Batch = tuple[Tensor, Tensor, Tensor]
 
 
-class GraphDistance(DistanceRegression):
+class _Round(NamedTuple):
+    end: float
+    """As a share of the run."""
+    rate: float
+    """As a share of `lr`."""
+    floor: float
+    """In spacings of the nodes. Errors of shorter trips are taken relative to this."""
+    sharpness: tuple[float, float]
+    """Of the soft maximum at the round's start and end, relative to each pair's cost."""
+
+
+# Large steps lay out the long trips, and smaller ones then fit ever shorter trips.
+_ROUNDS = (
+    _Round(0.5, 1.0, 15.0, (10, 80)),
+    _Round(0.75, 0.2, 4.0, (30, 120)),
+    _Round(1.0, 0.05, 1.0, (60, 200)),
+)
+_OVERESTIMATE_WEIGHT = 2.0
+"""One overestimate spoils a feature for the pairs around it, and is lost in the next repair."""
+
+
+class GraphDistance(NodeDistance):
     """`model(source, target)` on node numbers: the learned cost, or inf if there is no path.
 
     The cost is maxⱼ relu(yⱼ − xⱼ) between `LandmarkEmbedding`s. Whether a path exists is not
-    learned; it is looked up in the graph's strongly connected components, which the state dict
-    holds too. `GraphDistance.from_state_dict` rebuilds a saved model without the graph.
+    learned; it is looked up in the graph's strongly connected components. The state dict holds
+    those and the labels, so `GraphDistance.from_state_dict` rebuilds a model without the graph.
+
+    It logs `train_relative_error`. For `val` and `test` it logs the figures of `report`, as
+    `val_relative_error`, `val_nearest_10_error`, `val_next_90_error` and `val_recall_10`.
 
     Args:
         datamodule: The graph.
         features: Numbers for each node.
-        lr: By default it shrinks with the spacing of the nodes, as 0.2 / √nodes.
+        lr: Adam's highest rate. By default a step is a third of the spacing of the nodes.
     """
-
-    component: Tensor
-    component_edges: Tensor
 
     def __init__(
         self, datamodule: GraphDataModule, features: int = 64, *, lr: float | None = None
     ) -> None:
-        graph = datamodule.graph
-        self._assemble(
-            LandmarkEmbedding(datamodule, features),
-            torch.from_numpy(graph.component),
-            torch.from_numpy(graph.component_edges()),
-            lr,
-        )
+        lr, graph = None if lr is None else arguments.positive("lr", lr), datamodule.graph
+        encoder = LandmarkEmbedding(datamodule, features)
+        super().__init__(encoder, graph.component, graph.component_edges(), datamodule.labels)
+        self.lr = lr
+        self._data: GraphDataModule | None = datamodule
 
     @classmethod
-    def from_state_dict(cls, state: dict[str, Tensor]) -> "GraphDistance":
-        """Rebuild a model from its `state_dict()`, or from a checkpoint's `"state_dict"`."""
+    def from_state_dict(
+        cls, state: dict[str, Tensor], *, labels: Iterable[Label] | None = None
+    ) -> "GraphDistance":
+        """Rebuild a model from its `state_dict()`, or from a checkpoint's `"state_dict"`.
+
+        It is on the CPU, in evaluation mode and without gradients. `labels` names the nodes of a
+        state that was saved without labels.
+        """
+        if "encoder.weight" not in state:
+            raise ValueError(
+                f"This is not the state dict of a graph model: its keys are {list(state)[:5]}. "
+                'Of a checkpoint, pass checkpoint["state_dict"].'
+            )
         model, (nodes, features) = cls.__new__(cls), state["encoder.weight"].shape
-        encoder = LandmarkEmbedding(None, features, num_nodes=nodes)
-        model._assemble(encoder, state["component"].clone(), state["component_edges"].clone(), None)
-        model.load_state_dict(state)
-        return model
+        with torch.random.fork_rng(devices=[]):
+            encoder = LandmarkEmbedding(None, features, num_nodes=nodes)
+        parts = state["component"].cpu(), state["component_edges"].cpu()
+        NodeDistance.__init__(model, encoder, *parts, labels)
+        model.lr = model._data = None
+        named = {} if labels is None else {"encoded_labels": model.encoded_labels}
+        model.load_state_dict({**state, **named})
+        return model.requires_grad_(False).eval()
 
-    def forward(self, source: Any, target: Any) -> Tensor:
-        """The costs between node numbers, which broadcast."""
-        source, target = self._nodes(source), self._nodes(target)
-        return self._predict(source, target).where(self._is_reachable(source, target), torch.inf)
+    @torch.no_grad()
+    def report(
+        self, datamodule: GraphDataModule, split: Literal["val", "test"] = "test"
+    ) -> RangeReport:
+        """The errors `all_pairs`, `nearest_10` and `next_90`, and the recall `recall_10`.
 
-    def _predict_in_training(self, source: Tensor, target: Tensor, size: Tensor) -> Tensor:
-        """The head's value with the gradient of a soft maximum, so that runners-up learn too."""
-        first, last = _SHARPNESS
-        sharpness = first * (last / first) ** (self.global_step / self._steps)
-        rises = self.encoder(target) - self.encoder(source)
-        with torch.no_grad():
-            shares = (rises * (sharpness * self.scale / size).unsqueeze(-1)).softmax(-1)
-        soft = (shares * rises).sum(-1)
-        return self.scale * (rises.detach().amax(-1).relu() + (soft - soft.detach()))
+        The first is over held-out pairs. The others are over all the nearest nodes of up to 500
+        sources, trained on or not, as a user who looks for the nearest would meet them.
+        """
+        self._check_nodes(datamodule)
+        number = VAL if arguments.one_of("split", split, ("val", "test")) == "val" else TEST
+        pairs, rows = datamodule.pairs(number), datamodule.rows(number)
+        table = self.pairwise(rows.source, torch.arange(datamodule.num_nodes))
+        error = mean_relative_error(self(pairs.source, pairs.target), pairs.cost)
+        return RangeReport(error, *near_figures(table, rows))
 
-    def _assemble(
-        self, encoder: LandmarkEmbedding, component: Tensor, edges: Tensor, lr: float | None
-    ) -> None:
-        head = IQE(encoder.embedding_dim, component_size=1, pooling="max")
-        super().__init__(encoder, head, lr=0.2 / len(component) ** 0.5 if lr is None else lr)
-        self.scale.fill_(encoder.unit)
-        self.register_buffer("component", component)
-        self.register_buffer("component_edges", edges)
+    @torch.no_grad()
+    def as_lower_bound(self, datamodule: GraphDataModule) -> "GraphDistance":
+        """A copy that is never above a true cost of this graph, which is checked on every edge.
 
-    def _nodes(self, numbers: Any) -> Tensor:
-        nodes = torch.as_tensor(numbers, device=self.device)
-        if nodes.numel() and (nodes.is_floating_point() or nodes.dtype == torch.bool):
-            raise TypeError(
-                f"Expected node numbers, but got {nodes.dtype}. Use node_index(labels)."
+        The graph needs the same nodes as the one that was fitted, but its edges may have changed.
+        """
+        self._check_nodes(datamodule)
+        graph, unit = datamodule.graph, self.scale.item()
+        features = exactly_feasible(repaired(self.encoder.weight, unit, graph), unit, graph)
+        unit = power_of_two(unit)
+        state = self.state_dict() | {
+            "encoder.weight": features / unit,
+            "scale": features.new_tensor(unit),
+            "component": torch.from_numpy(graph.component),
+            "component_edges": torch.from_numpy(graph.component_edges()),
+            "is_lower_bound": torch.tensor(True),
+        }
+        return GraphDistance.from_state_dict(state).to(self.scale.device)
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit":
+            self.requires_grad_(True).train()
+
+    def configure_optimizers(self) -> Any:
+        self._steps, data = planned_steps(self), self._datamodule()
+        self.typical_cost.fill_(max(data.pairs(TRAIN).cost.median().item(), data.graph.edge_cost()))
+        # On a map the two agree. The second is for graphs whose edges leap, as flights do.
+        spread = 1.4 * self.typical_cost.item() / data.num_nodes**0.5
+        self._spacing = min(data.graph.edge_cost(), spread)
+        return scheduled_adam(self, self.lr or self._spacing / self.scale.item() / 3, self._rate)
+
+    def on_train_start(self) -> None:
+        self.is_lower_bound.fill_(False)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        source, target, cost = batch
+        current, progress, _ = self._round(self.global_step)
+        size = cost.clamp(min=current.floor * self._spacing)
+        sharpness = between(current.sharpness, progress) * self.scale / size
+        miss = self.scale * soft_largest_rise(self.encoder.weight, source, target, sharpness) - cost
+        if is_logging_step(self.trainer):
+            error = miss.detach().abs() / cost.clamp(min=self._spacing / 10)
+            self.log("train_relative_error", error.mean(), prog_bar=True)
+        return (torch.maximum(_OVERESTIMATE_WEIGHT * miss, -miss) / size).mean()
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        step = self.global_step
+        super().optimizer_step(*args, **kwargs)
+        if self._round(step)[0] != self._round(step + 1)[0]:
+            # Large steps leave the features rough between neighbours, which this smooths at once.
+            features, graph = self.encoder.weight.detach(), self._datamodule().graph
+            features.copy_(repaired(features, self.scale.item(), graph))
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        self._log_error("val", *batch)
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self._log_error("test", *batch)
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_ranges("val", VAL)
+
+    def on_test_epoch_end(self) -> None:
+        self._log_ranges("test", TEST)
+
+    def _log_error(self, stage: str, source: Tensor, target: Tensor, cost: Tensor) -> None:
+        if count := int(((cost > 0) & cost.isfinite()).sum()):
+            error = mean_relative_error(self(source, target), cost.cpu())
+            self.log(
+                f"{stage}_relative_error", error, prog_bar=True, batch_size=count, sync_dist=True
             )
-        if nodes.numel() and not 0 <= nodes.min() <= nodes.max() < len(self.component):
-            raise IndexError(
-                f"Node numbers run from 0 to {len(self.component) - 1}, but got {nodes.min()} to "
-                f"{nodes.max()}. Use the datamodule's node_index(labels)."
+
+    def _log_ranges(self, stage: str, split: int) -> None:
+        data = self._datamodule()
+        rows = data.rows(split)
+        figures = near_figures(self.pairwise(rows.source, torch.arange(data.num_nodes)), rows)
+        for name, value in zip(
+            ("nearest_10_error", "next_90_error", "recall_10"), figures, strict=True
+        ):
+            self.log(f"{stage}_{name}", value, sync_dist=True)
+
+    def _round(self, step: int) -> tuple[_Round, float, float]:
+        """The round that a step is in, how far through it that is, and the steps it has had."""
+        start = 0.0
+        for current in _ROUNDS:
+            end = current.end * self._steps
+            if step < end or current is _ROUNDS[-1]:
+                break
+            start = end
+        return current, min(1, (step - start) / (end - start)), step - start
+
+    def _rate(self, step: int) -> float:
+        current, progress, taken = self._round(step)
+        return current.rate * min(1, (taken + 1) / 50) * (1 - progress)
+
+    def _datamodule(self) -> GraphDataModule:
+        given = getattr(self.trainer, "datamodule", None)
+        data = given if isinstance(given, GraphDataModule) else self._data
+        if data is None:
+            raise ValueError("A loaded model has no graph. Pass the Trainer datamodule=.")
+        self._check_nodes(data)
+        return data
+
+    def _check_nodes(self, data: GraphDataModule) -> None:
+        named = self.labels is not None and data.labels is not None
+        if data.num_nodes != len(self.component) or (named and data.labels != self.labels):
+            raise ValueError(
+                f"This graph's {data.num_nodes:,} nodes are not the model's {len(self.component):,} "
+                "in the same order. List its edges as before, or fit a new model."
             )
-        return nodes.long()
-
-    def _is_reachable(self, source: Tensor, target: Tensor) -> Tensor:
-        start, end = torch.broadcast_tensors(self.component[source], self.component[target])
-        reachable = start == end
-        if reachable.all() or self.component_edges.numel() == 0:
-            return reachable
-        apart = ~reachable
-        starts, ends = start[apart].cpu().numpy(), end[apart].cpu().numpy()
-        size, edges = int(self.component.max()) + 1, self.component_edges.cpu().numpy()
-        links = sparse.csr_array((np.ones(edges.shape[1]), edges.astype(np.int32)), (size, size))
-        found, order = np.zeros(len(starts), bool), np.argsort(starts)
-        for rows in np.split(order, np.flatnonzero(np.diff(starts[order])) + 1):
-            seen = csgraph.breadth_first_order(links, starts[rows[0]], return_predecessors=False)
-            found[rows] = np.isin(ends[rows], seen)
-        return reachable.masked_scatter(apart, torch.from_numpy(found).to(self.device))
-
-
-def fit_graph(
-    datamodule: GraphDataModule,
-    features: int = 64,
-    *,
-    steps: int | None = None,
-    lr: float | None = None,
-    device: torch.device | str = "cpu",
-    **trainer_options: Any,
-) -> GraphDistance:
-    """Learn a graph's shortest-path costs in `features` numbers for each node.
-
-    A graph with no more nodes than `features` is represented exactly, without training. If
-    training does worse than its start on the validation pairs, the start is returned.
-
-    Args:
-        datamodule: The graph.
-        features: Numbers for each node.
-        steps: Batches to train on. The default is 8,000; fewer for graphs of under 250 nodes,
-            which need no more, and for those of over 30,000, where each step is dearer.
-        lr: See `GraphDistance`.
-        device: Where to train.
-        **trainer_options: For the `Trainer`, which by default shows and writes nothing.
-
-    Example:
-        >>> ring = sparse.coo_array((np.ones(30), (np.arange(30), np.arange(1, 31) % 30)))
-        >>> model = fit_graph(GraphDataModule(ring, batch_size=256), features=8, steps=200)
-        >>> round(model(3, 10).item()), round(model(10, 3).item())
-        (7, 23)
-    """
-    nodes = datamodule.num_nodes
-    if steps is None:
-        steps = min(32 * nodes, 8_000, max(3_000, 240_000_000 // nodes))
-    arguments.count("steps", steps)
-    model = GraphDistance(datamodule, features, lr=lr)
-    if not model.encoder.is_exact:
-        options = {"max_steps": steps, "max_epochs": -1, **trainer_options}
-        start, start_error = deepcopy(model.state_dict()), _validation_error(model, datamodule)
-        run(model, torch.device(device), options, datamodule=datamodule)
-        if start_error < _validation_error(model, datamodule):  # on a tree or a ring it is exact
-            model.load_state_dict(start)
-    return model.to(device).requires_grad_(False).eval()
-
-
-@torch.no_grad()
-def _validation_error(model: GraphDistance, datamodule: GraphDataModule) -> float:
-    error = RelativeError().to(model.device)
-    for source, target, cost in datamodule.val_dataloader():
-        error.update(model(source, target), cost.to(model.device))
-    return error.compute().item() if error.update_called else torch.nan

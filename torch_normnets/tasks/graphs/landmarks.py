@@ -1,15 +1,14 @@
 """A node embedding that starts from exact costs to and from landmarks."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torch_normnets import arguments
 from torch_normnets.datamodules import GraphDataModule
-from torch_normnets.datamodules.graph import Graph, Nodes
-from torch_normnets.datamodules.pairs import TRAIN
+from torch_normnets.datamodules.graph import Costs, Graph, Nodes
+from torch_normnets.datamodules.pairs import TRAIN, Pairs
+from torch_normnets.tasks.graphs.potentials import power_of_two, precision_for
 
 _CANDIDATES_PER_FEATURE = 4
 _TRIAL_PAIRS = 16_384
@@ -20,11 +19,11 @@ class LandmarkEmbedding(nn.Embedding):
 
     For a landmark L, both d(L, t) − d(L, s) and d(s, L) − d(t, L) are lower bounds on d(s, t), as
     in the ALT search of Goldberg and Harrelson (2005). Each feature is one such potential, picked
-    greedily to tighten the bound on training pairs.
+    greedily to tighten the bound on training pairs. Parts of the graph that no edge joins each get
+    landmarks of their own.
 
     Args:
-        datamodule: The graph. It learns of the landmarks, and keeps their pairs out of its
-            validation and test batches. None leaves the weights random, to load a state dict into.
+        datamodule: The graph. None leaves the weights random, to load a state dict into.
         features: Numbers for each node.
         num_nodes: Needed only without a datamodule.
     """
@@ -43,50 +42,65 @@ class LandmarkEmbedding(nn.Embedding):
         self.is_exact = size <= features
         """Whether every node is a landmark, which makes the bound the true cost."""
         if datamodule:
-            self._start_from(datamodule)
-
-    @torch.no_grad()
-    def _start_from(self, data: GraphDataModule) -> None:
-        if self.is_exact:
-            self.unit = float(data.graph.forward.data.mean())
-            chosen = [(node, False) for node in range(data.num_nodes)]
-        else:
-            self.unit = data.pairs(TRAIN).cost.mean().item()
-            chosen = _tightest(data, self.embedding_dim)
-        self.weight.zero_()
-        for column, (node, inward) in zip(self.weight.T, chosen, strict=False):
-            (values,) = next(_potentials(data.graph, np.array([node]), inward))
-            column.copy_((values - values.mean()) / self.unit)
-            data.landmarks.add(node)
+            graph = datamodule.graph
+            self.is_exact = bool(exact_nodes(graph, features).all())
+            pairs = None if self.is_exact else datamodule.pairs(TRAIN)
+            typical = graph.edge_cost() if pairs is None else pairs.cost.median().item()
+            self.unit = power_of_two(max(typical, graph.edge_cost()))
+            self.weight.data = (
+                landmark_features(graph, features, pairs, datamodule.seed) / self.unit
+            )
 
 
-def _potentials(graph: Graph, roots: Nodes, inward: bool) -> Iterator[Tensor]:
-    """Unreachable nodes get the farthest cost, which keeps every bound true."""
-    for _, costs in graph.trees(roots, inward=inward):
-        farthest = np.where(np.isfinite(costs), costs, 0).max(1, keepdims=True)
-        yield torch.from_numpy(np.minimum(costs, farthest) * (-1 if inward else 1))
+def exact_nodes(graph: Graph, features: int) -> Tensor:
+    """Which nodes lie on an island so small that all its nodes are landmarks."""
+    return torch.from_numpy(np.bincount(graph.island)[graph.island] <= features)
 
 
-def _tightest(data: GraphDataModule, count: int) -> list[tuple[int, bool]]:
-    """Landmarks, and whether each one's tree leads inward, in greedy order."""
-    pairs, rng = data.pairs(TRAIN), np.random.default_rng([data.seed, 2])
-    source, target, cost = pairs[torch.from_numpy(rng.integers(len(pairs), size=_TRIAL_PAIRS))]
-    source, target, cost = source[cost > 0], target[cost > 0], cost[cost > 0]
+def landmark_features(graph: Graph, features: int, pairs: Pairs | None, seed: int) -> Tensor:
+    """Potentials `[nodes, features]` in units of cost, picked to come close to the `pairs`."""
+    rng, sizes = np.random.default_rng([seed, 2]), np.bincount(graph.island)
+    shuffled = rng.permutation(graph.size)
+    shuffled = shuffled[np.argsort(graph.island[shuffled], kind="stable")]
     # On large graphs each search is dear, and a wider choice gains less.
-    choice = count * (_CANDIDATES_PER_FEATURE if data.num_nodes < 50_000 else 1)
-    ends = np.concatenate([source.numpy(), target.numpy()])  # so that no isolated node is tried
-    candidates = rng.permutation(np.unique(ends))[:choice]
-    tightness = torch.cat(
-        [
-            ((rows[:, target] - rows[:, source]) / cost).clamp(0, 1).float()
-            for inward in (False, True)
-            for rows in _potentials(data.graph, candidates, inward)
-        ]
-    )
-    bound, taken, chosen = torch.zeros(len(cost)), torch.zeros(len(tightness)), []
+    choice = features * (_CANDIDATES_PER_FEATURE if graph.size < 50_000 else 1)
+    choice = min(choice, int(sizes.max()))
+
+    def potential(candidate: Nodes) -> Costs:
+        """Of one candidate for each island. The first `choice` lead out, and the others in."""
+        inward, place = np.divmod(candidate, choice)
+        roots = shuffled[sizes.cumsum() - sizes + place % sizes]
+        values = np.zeros(graph.size)
+        for way in np.unique(inward):
+            cost = graph.forest(roots[inward == way], inward=bool(way))[0]
+            # Unreachable nodes get the farthest cost, which keeps every bound true.
+            cost = np.minimum(cost, cost[np.isfinite(cost)].max()) * (-1 if way else 1)
+            values = np.where(inward[graph.island] == way, cost, values)
+        return values - np.median(values)
+
+    chosen = np.tile(np.arange(features)[:, None] % (2 * choice), len(sizes))
+    if pairs is not None and (sizes > features).any():
+        source, target, cost = (
+            part.numpy()
+            for part in pairs[torch.from_numpy(rng.integers(len(pairs), size=_TRIAL_PAIRS))]
+        )
+        tried = (potential(np.full(len(sizes), number)) for number in range(2 * choice))
+        rises = np.stack([(values[target] - values[source]).astype(np.float32) for values in tried])
+        tightness = np.divide(rises, cost, out=np.zeros_like(rises), where=cost > 0).clip(0, 1)
+        for island in np.flatnonzero(sizes > features):
+            chosen[:, island] = _tightest(tightness[:, graph.island[source] == island], features)
+    result = torch.empty(graph.size, features, dtype=torch.float64)
+    for column, candidate in zip(result.T, chosen, strict=True):
+        column.copy_(torch.from_numpy(potential(candidate)))
+    return result.to(precision_for(max(result.max().item(), -result.min().item()), graph))
+
+
+def _tightest(tightness: Costs, count: int) -> list[int]:
+    """The rows, in greedy order, whose maximum has the largest sum."""
+    bound, chosen = np.zeros_like(tightness[0]), list[int]()
     for _ in range(count):
-        best = int((tightness.maximum(bound).mean(1) - taken).argmax())
-        bound, taken[best] = bound.maximum(tightness[best]), 1
-        inward, place = divmod(best, len(candidates))
-        chosen.append((int(candidates[place]), bool(inward)))
+        gains = np.maximum(tightness, bound).sum(1)
+        gains[chosen] = -1
+        chosen.append(int(gains.argmax()))
+        bound = np.maximum(bound, tightness[chosen[-1]])
     return chosen

@@ -1,161 +1,123 @@
-"""Learned shortest-path costs beside torchqmet, embeddings and landmarks; and large graphs."""
+"""Learned shortest-path costs at every range, beside landmarks, peers and exact searches."""
 
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import product
 from pathlib import Path
-from types import ModuleType
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from scipy.sparse import csgraph
 
-from benchmarks.timing import parser, peak_megabytes, peer, row, table
+from benchmarks import graph_peers
+from benchmarks.graph_peers import FEATURES, farthest_landmarks, report
+from benchmarks.timing import ms, parser, peak_megabytes, peer, race, row, table
+from examples.a_star import no_bound, visits
 from examples.road_distances import one_way_grid
 from torch_normnets.datamodules import GraphDataModule
+from torch_normnets.datamodules.pairs import TEST
 from torch_normnets.tasks import GraphDistance, fit_graph
+from torch_normnets.tasks.graphs.fit_graph import default_steps
 
-FEATURES = 64
-SETTINGS = list(product((1e-2, 3e-2, 1e-1), (0.0, 0.3)))
-"""A peer's rate, and the share of its time that it first spends on squared errors."""
-Predict = Callable[[Tensor, Tensor], Tensor]
+PARTS = ("errors", "search", "peers", "times")
 
 
-@torch.no_grad()
-def error(predict: Predict, batches: torch.utils.data.DataLoader) -> float:
-    errors = [(predict(s, t).cpu() / cost - 1).abs()[cost > 0] for s, t, cost in batches]
-    return torch.cat(errors).mean().item()
+def read(file: str) -> tuple[str, GraphDataModule]:
+    """PATH, or PATH:SOURCE,TARGET,WEIGHT for other names."""
+    path, names = file.rsplit(":", 1) if "," in file else (file, "source,target,weight")
+    columns = dict(zip(("source", "target", "weight"), names.split(","), strict=True))
+    return Path(path).name, GraphDataModule.from_csv(path, **columns)
 
 
-class Formula(nn.Module):
-    def __init__(self, formula: Predict) -> None:
-        super().__init__()
-        self.forward = formula
+def percentages(figures: Sequence[float]) -> list[str]:
+    return [*(f"{error:.2%}" for error in figures[:3]), f"{figures[3]:.1%}"]
 
 
-def rivals(torchqmet: ModuleType | None) -> dict[str, Callable[[], nn.Module]]:
-    heads = {
-        "Euclidean embedding": lambda: Formula(lambda x, y: (y - x).norm(dim=-1)),
-        "asymmetric L1 embedding": lambda: Formula(lambda x, y: (y - x).relu().sum(-1) / 4),
-    }
-    if torchqmet:
-        # From random embeddings, its usual components of 16 can stay on a plateau.
-        heads["torchqmet IQE, components of 2"] = partial(torchqmet.IQE, FEATURES, 2)
-        heads["torchqmet Deep Norm"] = partial(torchqmet.DeepNorm, FEATURES, 64)
-    return heads
-
-
-def train(
-    make: Callable[[], nn.Module],
-    data: GraphDataModule,
-    setting: Sequence[float],
-    seconds: float,
-    device: str,
-) -> Predict:
-    """The same pairs, loss and schedule as ours, for a fixed time."""
-    lr, warm_up = setting
-    torch.manual_seed(0)
-    head, nodes = make().to(device), nn.Embedding(data.num_nodes, FEATURES, device=device)
-    nn.init.normal_(nodes.weight, std=0.1)
-    pairs = data.pairs(0)
-    unit = pairs.cost.mean().item()
-    groups = [{"params": nodes.parameters()}, {"params": head.parameters()}]
-    # Not fused: torchqmet's Deep Norm would then miss that it has to clamp its weights.
-    optimizer, start = torch.optim.Adam(groups, betas=(0.9, 0.99)), time.perf_counter()
-
-    def predict(source: Tensor, target: Tensor) -> Tensor:
-        return unit * head(nodes(source.to(device)), nodes(target.to(device)))
-
-    while (left := 1 - (time.perf_counter() - start) / seconds) > 0:
-        for group, rate in zip(optimizer.param_groups, (lr, 3e-3), strict=True):
-            group["lr"] = rate * left
-        source, target, cost = pairs[torch.randint(len(pairs), (1024,))]
-        cost = cost.to(device)
-        optimizer.zero_grad()
-        misses = predict(source, target) - cost
-        if 1 - left < warm_up:  # these lay out the far pairs, which relative errors neglect
-            (misses / unit).square().mean().backward()
-        else:
-            (misses.abs() / cost.clamp(min=unit / 100)).mean().backward()
-        optimizer.step()
-    return predict
-
-
-def farthest_landmarks(data: GraphDataModule) -> Predict:
-    """The classic bound from 32 landmarks, each as far as possible from the others."""
-    largest = data.graph.component == np.bincount(data.graph.component).argmax()
-    nearest, potentials = np.where(largest, np.inf, -1), []
-    for _ in range(FEATURES // 2):
-        root = nearest.argmax()[None]
-        out, back = (next(data.graph.trees(root, inward=way))[1][0] for way in (False, True))
-        nearest = np.minimum(nearest, out + back)
-        potentials += [np.minimum(out, out[largest].max()), -np.minimum(back, back[largest].max())]
-    columns = torch.tensor(np.stack(potentials, 1)).float()
-    return lambda source, target: (columns[target] - columns[source]).amax(-1).relu()
-
-
-def compare(
-    name: str, data: GraphDataModule, torchqmet: ModuleType | None, steps: int | None, device: str
-) -> None:
-    start = time.perf_counter()
-    model = fit_graph(data, FEATURES, steps=steps, device=device)
-    seconds, test = time.perf_counter() - start, data.test_dataloader()
-    table(f"{name}: mean relative error on unseen pairs, {seconds:.0f} s each", "method", "error")
-    row("fit_graph", f"{error(model, test):.2%}")
-    row("its start, untrained", f"{error(GraphDistance(data, FEATURES), test):.2%}")
-    row("32 farthest landmarks", f"{error(farthest_landmarks(data), test):.2%}")
-    for rival, make in rivals(torchqmet).items():
-        trials = {
-            setting: error(train(make, data, setting, seconds / 5, device), data.val_dataloader())
-            for setting in SETTINGS
+def compare(name: str, data: GraphDataModule, args) -> None:
+    name, steps = f"{name}, {data.num_nodes:,} nodes", args.steps or default_steps(data.num_nodes)
+    began = time.perf_counter()
+    model = fit_graph(data, FEATURES, steps=steps, device=args.device)
+    seconds = time.perf_counter() - began
+    if {"errors", "search"} & set(args.parts):
+        # Training is the same with lower_bound=True, so one fit serves both rows.
+        bounds = {
+            "fit_graph, as a lower bound": model.as_lower_bound(data),
+            "its landmark start": GraphDistance(data, FEATURES).as_lower_bound(data),
+            "32 farthest landmarks": farthest_landmarks(data),
         }
-        best = min(trials, key=trials.__getitem__)
-        row(f"{rival}, {best}", f"{error(train(make, data, best, seconds, device), test):.2%}")
+    if {"errors", "peers"} & set(args.parts):
+        table(name, "method", "all pairs", "ten nearest", "next ninety", "recall of ten")
+        row("fit_graph", *percentages(model.report(data)))
+    if "errors" in args.parts:
+        for method, bound in bounds.items():
+            row(method, *percentages(report(bound, data, TEST)))
+    if "peers" in args.parts:
+        for method, make in graph_peers.rivals(peer("torchqmet")).items():
+            rival = graph_peers.trained(method, make, data, steps, args.device)
+            row(method, *percentages(report(rival, data, TEST)))
+    if "search" in args.parts:
+        table(f"{name}: nodes that A* visits", "bound", "mean", "most")
+        for method, bound in {**bounds, "none (Dijkstra)": no_bound}.items():
+            counts = visits(data, bound, 5 if args.quick else 200)
+            row(method, f"{counts.mean():,.0f}", f"{counts.max():,}")
+    if "times" in args.parts:
+        table(f"{name}: times", "job", "time")
+        row(f"fit_graph, {steps:,} steps, with its set-up", f"{seconds:.0f} s")
+        time_queries(model, data, 1_000 if args.quick else 1_000_000)
+
+
+def time_queries(model: GraphDistance, data: GraphDataModule, count: int) -> None:
+    ends = torch.randint(data.num_nodes, (2, count), generator=torch.Generator().manual_seed(0))
+    names = data.labels or range(data.num_nodes)
+    a, b = ([names[node] for node in nodes.tolist()] for nodes in ends)
+    nodes, first = torch.arange(data.num_nodes), ends[0, :1]
+    search = partial(csgraph.dijkstra, data.graph.forward, indices=first.item())
+    radius = np.sort(search())[10]
+    (thousand,) = race(lambda: list(map(model.distance, a[:1000], b[:1000])))
+    row("one query by label", f"{thousand * 1e3:.1f} µs")
+    jobs = {
+        f"{count:,} queries by node number": lambda: model(*ends),
+        f"{count:,} queries by label": lambda: model.distance(a, b),
+        "one source to every node": lambda: model.pairwise(first, nodes),
+        "the same by an exact search": search,
+        "the ten nearest of all nodes": lambda: model.topk(first, nodes, 11),
+        "the same by an exact search that stops there": lambda: search(limit=radius),
+    }
+    for job, work in jobs.items():
+        row(job, ms(*race(work)))
 
 
 def large(side: int, steps: int | None, device: str) -> Callable[[], None]:
     def run() -> None:
         adjacency, start = one_way_grid(side), time.perf_counter()
         data = GraphDataModule(adjacency)
-        data.setup()
-        ready = time.perf_counter()
         model = fit_graph(data, FEATURES, steps=steps, device=device)
-        times = f"{ready - start:.0f} s | {time.perf_counter() - ready:.0f} s"
-        result = f"{error(model, data.test_dataloader()):.2%}"
-        print(f"| {side**2:,} | {steps or 'default'} | {times} | {result} |", end=" ", flush=True)
+        cells = [f"{time.perf_counter() - start:.0f} s", *percentages(model.report(data))]
+        print(f"| {side**2:,} | {steps or 'default'} | {' | '.join(cells)} |", end=" ", flush=True)
 
     return run
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     options = parser(__doc__)
-    options.add_argument(
-        "files", nargs="*", help="PATH, or PATH:SOURCE,TARGET,WEIGHT for other names"
-    )
+    options.add_argument("files", nargs="*", help=read.__doc__)
+    options.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS)
     options.add_argument(
         "--sides", type=int, nargs="*", default=[], help="of large generated grids"
     )
     options.add_argument("--steps", type=int)
     args = options.parse_args(argv)
-    torchqmet, steps = peer("torchqmet"), 5 if args.quick else args.steps
+    if args.quick:
+        args.steps = 5
     for file in args.files:
-        path, names = file.rsplit(":", 1) if "," in file else (file, "source,target,weight")
-        columns = dict(zip(("source", "target", "weight"), names.split(","), strict=True))
-        compare(
-            Path(path).name,
-            GraphDataModule.from_csv(path, **columns),
-            torchqmet,
-            steps,
-            args.device,
-        )
+        compare(*read(file), args)
     if not args.files and not args.sides:
-        grid = GraphDataModule(one_way_grid(15 if args.quick else 40))
-        compare("A generated grid", grid, torchqmet, steps, args.device)
+        compare("A generated grid", GraphDataModule(one_way_grid(9 if args.quick else 40)), args)
     if args.sides:
-        table("Large grids", "nodes", "steps", "set-up", "fit", "error", "memory beyond imports")
+        figures = ("all pairs", "ten nearest", "next ninety", "recall of ten")
+        table("Large grids", "nodes", "steps", "time", *figures, "memory beyond imports")
     for side in args.sides:
-        print(f"{peak_megabytes(large, side, steps, args.device):,.0f} MB |", flush=True)
+        print(f"{peak_megabytes(large, side, args.steps, args.device):,.0f} MB |", flush=True)
 
 
 if __name__ == "__main__":

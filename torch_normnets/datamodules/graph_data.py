@@ -24,10 +24,8 @@ from torch_normnets.datamodules.ranges import Rows, sample_near_pairs, sample_ro
 class GraphDataModule(LightningDataModule):
     """Batches `(source, target, cost)` of node numbers and the exact cost of the shortest path.
 
-    Half of each training batch is uniform over pairs, and half is spread evenly over the ranges
-    from nearest neighbours to far ones. A tenth of all pairs is kept for validation and testing,
-    and is never trained on in either direction. Unreachable pairs are in no split. Each rank draws
-    its own training batches.
+    A tenth of all pairs is kept for validation and testing, and is never trained on in either
+    direction. Unreachable pairs are in no split. Each rank draws its own training batches.
 
     Args:
         adjacency: A square scipy sparse matrix of costs, from row to column. Stored zeros are
@@ -36,6 +34,9 @@ class GraphDataModule(LightningDataModule):
         labels: The nodes' names. By default, their numbers.
         batch_size: Pairs in a batch.
         batches_per_epoch: Training batches in an epoch, over all ranks.
+        near_share: The share of each training batch that is spread evenly over the ranges, from
+            nearest neighbours to far ones. The rest is uniform over pairs, which are nearly all
+            far. By default it is the task's `near_share`: 0.4 for `GraphDistance`, otherwise 0.
         seed: Seed of the splits and the batches.
 
     Example:
@@ -53,11 +54,15 @@ class GraphDataModule(LightningDataModule):
         labels: Sequence[Label] | None = None,
         batch_size: int = 4096,
         batches_per_epoch: int = 500,
+        near_share: float | None = None,
         seed: int = 0,
     ) -> None:
         super().__init__()
         self.batch_size = arguments.count("batch_size", batch_size)
         self.batches_per_epoch = arguments.count("batches_per_epoch", batches_per_epoch)
+        if near_share is not None and arguments.non_negative("near_share", near_share) > 1:
+            raise ValueError(f"near_share must be from 0 to 1, but got {near_share}.")
+        self.near_share = near_share
         self.seed = arguments.count("seed", seed, minimum=0)
         self.graph = Graph(adjacency)
         self.num_nodes = self.graph.size
@@ -213,7 +218,12 @@ class _RandomBatches(Dataset[tuple[Tensor, ...]]):
     """Batch i follows from the seed, the rank, the epoch and i."""
 
     def __init__(self, data: GraphDataModule) -> None:
-        self.data, self.far, self.near = data, data.pairs(TRAIN), data.near_pairs
+        self.data, share = data, data.near_share
+        if share is None:
+            share = getattr(data.trainer and data.trainer.lightning_module, "near_share", 0)
+        near = int(share * data.batch_size)
+        self.parts = [(data.pairs(TRAIN), data.batch_size - near)]
+        self.parts += [(data.near_pairs, near)] if near else []
 
     def __len__(self) -> int:
         return self.data.batches_per_epoch
@@ -222,9 +232,8 @@ class _RandomBatches(Dataset[tuple[Tensor, ...]]):
         trainer = self.data.trainer
         place = (trainer.global_rank, trainer.current_epoch) if trainer else (0, 0)
         rng = np.random.default_rng([self.data.seed, 1, *place, index])
-        half = self.data.batch_size // 2
-        far, near = (
+        drawn = [
             pairs[torch.from_numpy(rng.integers(len(pairs), size=count))]
-            for pairs, count in ((self.far, self.data.batch_size - half), (self.near, half))
-        )
-        return tuple(map(torch.cat, zip(far, near, strict=True)))
+            for pairs, count in self.parts
+        ]
+        return tuple(map(torch.cat, zip(*drawn, strict=True)))

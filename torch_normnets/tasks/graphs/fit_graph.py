@@ -50,10 +50,9 @@ def fit_graph(
         >>> model.distance(3, 10), model.distance(10, 3)
         (7.0, 23.0)
     """
-    nodes = datamodule.num_nodes
-    if steps is None:
-        steps = min(32 * nodes, max(8_000, nodes), 32_000, max(3_000, 32_000 * 35_000 // nodes))
-    arguments.count("steps", steps)
+    steps = (
+        default_steps(datamodule.num_nodes) if steps is None else arguments.count("steps", steps)
+    )
     task = GraphDistance(datamodule, features, lr=lr)
     start = task.encoder.weight.detach().clone()
     if not task.encoder.is_exact:
@@ -68,6 +67,10 @@ def fit_graph(
         model = model.as_lower_bound(datamodule)
     model.encoder.is_exact = task.encoder.is_exact
     return model
+
+
+def default_steps(nodes: int) -> int:
+    return min(32 * nodes, max(8_000, nodes), 32_000, max(3_000, 32_000 * 35_000 // nodes))
 
 
 def _keep_best(model: GraphDistance, start: Tensor, data: GraphDataModule, feasible: bool) -> None:

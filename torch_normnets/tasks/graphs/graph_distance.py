@@ -35,11 +35,9 @@ class _Round(NamedTuple):
 # Large steps lay out the long trips, and smaller ones then fit ever shorter trips.
 _ROUNDS = (
     _Round(0.5, 1.0, 15.0, (10, 80)),
-    _Round(0.75, 0.2, 4.0, (30, 120)),
-    _Round(1.0, 0.05, 1.0, (60, 200)),
+    _Round(0.75, 0.2, 3.0, (30, 120)),
+    _Round(1.0, 0.04, 0.7, (60, 200)),
 )
-_OVERESTIMATE_WEIGHT = 2.0
-"""One overestimate spoils a feature for the pairs around it, and is lost in the next repair."""
 
 
 class GraphDistance(NodeDistance):
@@ -57,6 +55,9 @@ class GraphDistance(NodeDistance):
         features: Numbers for each node.
         lr: Adam's highest rate. By default a step is a third of the spacing of the nodes.
     """
+
+    near_share = 0.4
+    """What it asks of a `GraphDataModule`."""
 
     def __init__(
         self, datamodule: GraphDataModule, features: int = 64, *, lr: float | None = None
@@ -81,9 +82,9 @@ class GraphDistance(NodeDistance):
                 f"This is not the state dict of a graph model: its keys are {list(state)[:5]}. "
                 'Of a checkpoint, pass checkpoint["state_dict"].'
             )
-        model, (nodes, features) = cls.__new__(cls), state["encoder.weight"].shape
-        with torch.random.fork_rng(devices=[]):
-            encoder = LandmarkEmbedding(None, features, num_nodes=nodes)
+        model = cls.__new__(cls)
+        encoder = LandmarkEmbedding.holding(torch.empty(state["encoder.weight"].shape))
+        encoder.unit = state["scale"].item()
         parts = state["component"].cpu(), state["component_edges"].cpu()
         NodeDistance.__init__(model, encoder, *parts, labels)
         model.lr = model._data = None
@@ -146,19 +147,17 @@ class GraphDistance(NodeDistance):
         current, progress, _ = self._round(self.global_step)
         size = cost.clamp(min=current.floor * self._spacing)
         sharpness = between(current.sharpness, progress) * self.scale / size
-        miss = self.scale * soft_largest_rise(self.encoder.weight, source, target, sharpness) - cost
+        miss = self._predict_in_training(source, target, sharpness) - cost
         if is_logging_step(self.trainer):
             error = miss.detach().abs() / cost.clamp(min=self._spacing / 10)
             self.log("train_relative_error", error.mean(), prog_bar=True)
-        return (torch.maximum(_OVERESTIMATE_WEIGHT * miss, -miss) / size).mean()
+        return (miss.abs() / size).mean()
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         step = self.global_step
         super().optimizer_step(*args, **kwargs)
         if self._round(step)[0] != self._round(step + 1)[0]:
-            # Large steps leave the features rough between neighbours, which this smooths at once.
-            features, graph = self.encoder.weight.detach(), self._datamodule().graph
-            features.copy_(repaired(features, self.scale.item(), graph))
+            self._repair()
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         self._log_error("val", *batch)
@@ -171,6 +170,14 @@ class GraphDistance(NodeDistance):
 
     def on_test_epoch_end(self) -> None:
         self._log_ranges("test", TEST)
+
+    def _predict_in_training(self, source: Tensor, target: Tensor, sharpness: Tensor) -> Tensor:
+        return self.scale * soft_largest_rise(self.encoder.weight, source, target, sharpness)
+
+    def _repair(self) -> None:
+        """Large steps leave the features rough between neighbours, which this smooths at once."""
+        features, graph = self.encoder.weight.detach(), self._datamodule().graph
+        features.copy_(repaired(features, self.scale.item(), graph))
 
     def _log_error(self, stage: str, source: Tensor, target: Tensor, cost: Tensor) -> None:
         if count := int(((cost > 0) & cost.isfinite()).sum()):
@@ -214,6 +221,6 @@ class GraphDistance(NodeDistance):
         named = self.labels is not None and data.labels is not None
         if data.num_nodes != len(self.component) or (named and data.labels != self.labels):
             raise ValueError(
-                f"This graph's {data.num_nodes:,} nodes are not the model's {len(self.component):,} "
-                "in the same order. List its edges as before, or fit a new model."
+                f"This graph's {data.num_nodes:,} nodes are not the model's "
+                f"{len(self.component):,} in the same order. List its edges as before, or fit a new model."
             )

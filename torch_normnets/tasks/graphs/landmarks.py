@@ -51,6 +51,14 @@ class LandmarkEmbedding(nn.Embedding):
                 landmark_features(graph, features, pairs, datamodule.seed) / self.unit
             )
 
+    @classmethod
+    def holding(cls, weight: Tensor, unit: float = 1.0) -> "LandmarkEmbedding":
+        """An embedding with these features. It leaves torch's global random state alone."""
+        with torch.random.fork_rng(devices=[]):
+            embedding = cls(None, weight.shape[1], num_nodes=len(weight))
+        embedding.weight, embedding.unit = nn.Parameter(weight), unit
+        return embedding
+
 
 def exact_nodes(graph: Graph, features: int) -> Tensor:
     """Which nodes lie on an island so small that all its nodes are landmarks."""

@@ -12,7 +12,7 @@ _MAX_BOUNDS = 2**25
 
 
 class Reachability:
-    """The interval labels of Agrawal, Borgida and Jagadish (1989), on strongly connected components.
+    """Interval labels on the strongly connected components.
 
     Numbered in the order in which a depth-first search leaves them, the components that one can
     reach form a few runs: a single one in a chain or a tree.

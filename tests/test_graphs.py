@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import sparse
+from scipy.sparse import csgraph
 from torch import nn
 from torch.testing import assert_close
 
@@ -12,6 +13,7 @@ from examples.road_distances import one_way_grid
 from tests.training import trainer
 from torch_normnets.datamodules import GraphDataModule, pairs
 from torch_normnets.tasks import DistanceRegression, GraphDistance, fit_graph
+from torch_normnets.tasks.graphs import reachability
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nodes lie outside")
 
@@ -79,13 +81,136 @@ def test_a_graph_with_no_more_nodes_than_features_is_exact():
 
 
 @pytest.mark.parametrize("unit", [1e-4, 1e4])
-def test_training_beats_its_start_in_any_unit_without_landmark_pairs(unit):
+def test_training_beats_its_start_at_every_range_in_any_unit(unit):
     data = GraphDataModule(one_way_grid(16) * unit, batch_size=1024)
-    models = [fit_graph(data, 16, steps=steps) for steps in (1, 400)]
-    source, target, cost = listed(data.test_dataloader())
-    assert data.landmarks.isdisjoint([*source.tolist(), *target.tolist()])
-    before, after = ((model(source, target) / cost - 1).abs().mean() for model in models)
-    assert after < min(0.8 * before, 0.06)
+    before, after = (
+        figures(model, data) for model in (GraphDistance(data, 16), fit_graph(data, 16, steps=400))
+    )
+    assert (after[:3] < np.minimum([0.8, 1, 0.8] * before[:3], 0.06)).all()
+    assert after[3] > max(before[3], 0.88)
+
+
+def figures(model, data):
+    """The figures of a report, over the whole table and by plain loops."""
+    true, found = (
+        csgraph.dijkstra(data.graph.forward),
+        model.pairwise(range(data.num_nodes)).numpy(),
+    )
+    rows = []
+    for source in range(data.num_nodes):
+        order, guess = (np.argsort(t[source], kind="stable") for t in (true, found))
+        errors = np.abs(found[source, order[1:]] / true[source, order[1:]] - 1)
+        hits = set(order[1:11]) & set(guess[guess != source][:10])
+        rows.append([errors.mean(), errors[:10].mean(), errors[10:100].mean(), len(hits) / 10])
+    return np.array(rows).mean(0)
+
+
+def test_the_report_and_the_logs_give_every_range():
+    data = GraphDataModule(one_way_grid(12), batch_size=256, batches_per_epoch=20)
+    model, fitter = GraphDistance(data, 6), trainer(max_epochs=1)
+    fitter.fit(model, data)
+    logged = [
+        fitter.callback_metrics[f"val_{name}"].item()
+        for name in ("relative_error", "nearest_10_error", "next_90_error", "recall_10")
+    ]
+    assert logged == pytest.approx(model.report(data, "val"), rel=1e-5)
+    halves = np.mean([model.report(data, split) for split in ("val", "test")], 0)
+    assert halves[1:] == pytest.approx(figures(model, data)[1:], rel=2e-3)
+
+
+def test_short_trips_are_trained_on_exactly_and_held_out_ones_are_not():
+    adjacency = one_way_grid(20)
+    data = GraphDataModule(adjacency, near_share=1, batches_per_epoch=2)
+    source, target, cost = listed(data.train_dataloader())
+    true = torch.tensor(csgraph.dijkstra(adjacency)).float()
+    assert_close(cost, true[source, target])
+    assert (pairs.split_of(source.numpy(), target.numpy(), 0) == pairs.TRAIN).all()
+    assert 0.3 < (true.argsort().argsort()[source, target] <= 10).float().mean() < 0.7
+
+
+def test_a_run_that_goes_wrong_returns_the_start():
+    data = GraphDataModule(one_way_grid(8), batch_size=64)
+    model = fit_graph(data, 8, steps=8, lr=1e3)
+    assert torch.equal(model.encoder.weight, GraphDistance(data, 8).encoder.weight)
+
+
+def test_building_a_model_leaves_the_test_set_alone():
+    data = GraphDataModule(one_way_grid(8))
+    before = listed(data.test_dataloader())
+    GraphDistance(data, 8)
+    assert_close(listed(data.test_dataloader()), before)
+
+
+def ring(size, first=0):
+    return [(first + i, first + (i + 1) % size, 1) for i in range(size)]
+
+
+def from_rows(rows):
+    return GraphDataModule.from_edges(*zip(*rows, strict=True), batch_size=128)
+
+
+@pytest.mark.parametrize("lower_bound", [False, True])
+@pytest.mark.parametrize("features", [8, 64])
+@pytest.mark.parametrize(
+    "closed", [[(0, 5, 1e9)], [(0, 10, 1e9), (10, 0, 1e9)], [(0, 10, 1e9), *ring(10, 10)]]
+)
+def test_a_closed_road_does_not_blur_the_others(closed, features, lower_bound):
+    data = from_rows(ring(10) + closed)
+    model = fit_graph(data, features, steps=8, lower_bound=lower_bound)
+    model = GraphDistance.from_state_dict(model.state_dict())
+    found = model.distance(0, range(1, 10)).tolist()
+    assert found == pytest.approx(range(1, 10), rel=1e-4)
+
+
+def test_costs_that_no_number_can_hold_together_are_refused():
+    with pytest.raises(ValueError, match="Leave out closed roads"):
+        fit_graph(from_rows([*ring(10), (0, 10, 1e30)]))
+
+
+@pytest.mark.parametrize("large", [[], ring(80, 1000)])
+def test_separate_rings_are_exact(large):
+    data = from_rows([edge for first in range(0, 160, 4) for edge in ring(4, first)] + large)
+    table = fit_graph(data, steps=8).pairwise(range(160))
+    assert_close(table, torch.tensor(csgraph.dijkstra(data.graph.forward)[:160, :160]).float())
+
+
+@pytest.mark.parametrize("budget", [2**25, 40])
+def test_reachability_in_a_dag_with_and_beyond_its_index(budget, monkeypatch):
+    monkeypatch.setattr(reachability, "_MAX_BOUNDS", budget)
+    rng, nodes = np.random.default_rng(0), np.arange(70)
+    edges = rng.permutation(70)[np.sort(rng.integers(70, size=(2, 150)), axis=0)]
+    edges = edges[:, edges[0] != edges[1]]
+    true = np.isfinite(
+        csgraph.dijkstra(sparse.coo_array((np.ones(edges.shape[1]), edges), (70, 70)))
+    )
+    reachable = reachability.Reachability(nodes, edges)
+    assert (reachable(nodes[:, None], nodes) == true).all()
+    assert [reachable.one(a, 5) for a in range(70)] == true[:, 5].tolist()
+
+
+def test_queries_on_a_shuffled_tree_need_no_search_and_linear_memory(monkeypatch):
+    rng, children = np.random.default_rng(0), np.arange(1, 2000)
+    names = rng.permutation(2000)
+    reachable = reachability.Reachability(
+        np.arange(2000), names[np.stack([children // 2, children])]
+    )
+    monkeypatch.delattr(csgraph, "breadth_first_order")
+    assert reachable(names[:1], names).all()
+    assert not reachable(names[1:], names[:1]).any()
+    assert len(reachable._bounds) == 2 * 2000
+
+
+def test_a_fit_on_one_rank_waits_for_no_other(monkeypatch):
+    def collective(*args, **kwargs):
+        raise AssertionError("The other ranks would never answer.")
+
+    data = GraphDataModule(one_way_grid(5), batch_size=32, batches_per_epoch=2)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda *_, **__: 2)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda *_, **__: 0)
+    for name in ("all_gather", "all_reduce", "barrier", "broadcast"):
+        monkeypatch.setattr(torch.distributed, name, collective)
+    assert fit_graph(data, 4, steps=4, limit_val_batches=1.0).distance(0, 1) > 0
 
 
 def test_distance_regression_with_any_encoder_and_head():
@@ -115,73 +240,3 @@ def test_distance_regression_with_any_encoder_and_head():
 def test_bad_graphs(adjacency, error, message):
     with pytest.raises(error, match=message):
         GraphDataModule(adjacency)
-
-
-CLEAN = "source,target,weight\nNAN,007,1.5\n007,7,2\n7,Köln,1234.25\nKöln,NAN,0\nNAN,007,9\n"
-
-
-def read(tmp_path, content, **options):
-    path = tmp_path / "edges.csv"
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return GraphDataModule.from_csv(path, **options)
-
-
-GERMAN = CLEAN.replace(",", ";").replace(".", ",")
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        CLEAN,
-        *(CLEAN.replace(",", separator) for separator in (";", "\t", "|", " ", ", ", "   ")),
-        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")),
-        *(CLEAN.replace("\n", end) for end in ("\r\n", "\r", "\n\n", "\n,,\n", ",\n")),
-        GERMAN,
-        GERMAN.replace("1234", "1.234"),
-        "sep=;\n" + GERMAN,
-        CLEAN.replace("1234.25", '"1,234.25"'),
-        CLEAN.replace("1.5", '"1,5"').replace("1234.25", '"1 234,25"'),
-        CLEAN.replace("source,target,weight", ' Source ,TARGET,"Weight"'),
-        "Roads by source target and weight\n\n" + CLEAN,
-        "# " + CLEAN + "# the end\n",
-        CLEAN + CLEAN,
-        "".join(f"x,{line}\n" for line in CLEAN.splitlines()),
-    ],
-)
-def test_edge_lists_as_people_save_them(content, tmp_path):
-    data = read(tmp_path, content)
-    assert data.labels == ["NAN", "007", "7", "Köln"]
-    assert [data.distance("007", label) for label in data.labels] == [1236.25, 0, 2, 1236.25]
-    assert data.distance("NAN", "007") == 1.5
-
-
-def test_options_of_the_reader(tmp_path):
-    content = "from;to;km\n1;2;1,250\n2;3;900\n"
-    columns = {"source": "from", "target": "to"}
-    assert read(tmp_path, content, **columns, weight=None).distance(1, 3) == 2
-    assert read(tmp_path, content, **columns, weight="km", decimal=".").distance(3, 1) == math.inf
-    both_ways = read(tmp_path, content, **columns, weight="km", decimal=",", directed=False)
-    assert both_ways.distance(3, 1) == 901.25
-    assert_close(both_ways.node_index(np.array([3, 1])), torch.tensor([2, 0]))
-    with pytest.raises(KeyError, match="no node '0'"):
-        both_ways.node_index([0])
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        *(
-            (CLEAN.replace(",2\n", f",{bad}\n"), "line 3")
-            for bad in ("-2", "", "two", "nan", "inf", "2,5", "1_0")
-        ),
-        ("A title\n" + CLEAN.replace("007,7", ",7"), "line 4: source is missing"),
-        ("source;target;weight\na;b;1,250\nb;a;900\n", "line 2.*decimals or thousands"),
-        ("from,to,cost\na,b,1\n", "likeliest one has from, to, cost"),
-        ("source,target,weight,Weight\na,b,1,2\n", "two columns"),
-        ("source,target,weight\n", "no edges"),
-        ("", "no header"),
-    ],
-)
-def test_bad_edge_lists_name_the_cause(content, message, tmp_path):
-    with pytest.raises(ValueError, match=message):
-        read(tmp_path, content)

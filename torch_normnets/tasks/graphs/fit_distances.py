@@ -94,7 +94,8 @@ def fit_distances(
     def fit(some: Pairs, width: int, options: dict[str, Any]) -> _Observed:
         task = _Observed(some, labels, width, loss, seed)
         options = {"max_steps": steps, "max_epochs": -1, **options}
-        run(task, torch.device(device), options)
+        if not task.fits_exactly():
+            run(task, torch.device(device), options)
         return task
 
     width, held = features, torch.from_numpy(split_of(seen.row, seen.col, seed) != TRAIN)
@@ -166,6 +167,11 @@ class _Observed(NodeDistance):
         if is_logging_step(self.trainer):
             self.log("train_loss", loss, prog_bar=True)
         return loss
+
+    @torch.no_grad()
+    def fits_exactly(self) -> bool:
+        predicted, cost = self(self.pairs.source, self.pairs.target), self.pairs.cost
+        return predicted.allclose(cost, rtol=1e-5, atol=1e-6 * self.typical_cost.item())
 
     @torch.no_grad()
     def held_out_error(self, source: Tensor, target: Tensor, cost: Tensor) -> float:

@@ -222,5 +222,6 @@ class GraphDistance(NodeDistance):
         if data.num_nodes != len(self.component) or (named and data.labels != self.labels):
             raise ValueError(
                 f"This graph's {data.num_nodes:,} nodes are not the model's "
-                f"{len(self.component):,} in the same order. List its edges as before, or fit a new model."
+                f"{len(self.component):,} in the same order. List its edges as before, or fit a "
+                "new model."
             )

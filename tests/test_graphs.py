@@ -87,7 +87,7 @@ def test_training_beats_its_start_at_every_range_in_any_unit(unit):
         figures(model, data) for model in (GraphDistance(data, 16), fit_graph(data, 16, steps=400))
     )
     assert (after[:3] < np.minimum([0.8, 1, 0.8] * before[:3], 0.06)).all()
-    assert after[3] > max(before[3], 0.88)
+    assert after[3] > before[3] + 0.05
 
 
 def figures(model, data):
@@ -208,6 +208,7 @@ def test_a_fit_on_one_rank_waits_for_no_other(monkeypatch):
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda *_, **__: 2)
     monkeypatch.setattr(torch.distributed, "get_rank", lambda *_, **__: 0)
+    monkeypatch.setattr(torch.distributed, "get_backend", lambda *_, **__: "gloo")
     for name in ("all_gather", "all_reduce", "barrier", "broadcast"):
         monkeypatch.setattr(torch.distributed, name, collective)
     assert fit_graph(data, 4, steps=4, limit_val_batches=1.0).distance(0, 1) > 0

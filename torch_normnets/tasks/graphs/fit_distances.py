@@ -180,7 +180,7 @@ class _Observed(NodeDistance):
         ratio = (cost + floor) / (self(source, target).cpu() + floor)
         return (ratio - ratio.log())[ratio > 0].mean().item()
 
-    def _batch(self, index: int) -> Batch:
+    def _batch(self, index: Any) -> Batch:
         count, rng = len(self.pairs), np.random.default_rng([self.seed, index])
         rows = np.arange(count) if count <= _BATCH else rng.integers(count, size=_BATCH)
         return self.pairs[torch.from_numpy(rows)]

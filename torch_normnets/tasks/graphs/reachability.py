@@ -58,7 +58,7 @@ class Reachability:
         reachable[unsure] = found
         return reachable
 
-    def _in_a_run(self, start: Nodes, end: Nodes) -> NDArray[np.bool_]:
+    def _in_a_run(self, start: Nodes | int, end: Nodes | int) -> NDArray[np.bool_]:
         return self._bounds.searchsorted(start * (self.size + 1) + end, "right") % 2 == 1
 
 

@@ -32,7 +32,7 @@ class GraphDataModule(LightningDataModule):
             edges. Of duplicate entries the smallest counts, so pass them in COO form: converting
             to CSR adds them up.
         labels: The nodes' names. By default, their numbers.
-        batch_size: Pairs in a batch.
+        batch_size: Pairs in a batch. By default a quarter of the nodes, from 4,096 to 16,384.
         batches_per_epoch: Training batches in an epoch, over all ranks.
         near_share: The share of each training batch that is spread evenly over the ranges, from
             nearest neighbours to far ones. The rest is uniform over pairs, which are nearly all
@@ -52,13 +52,12 @@ class GraphDataModule(LightningDataModule):
         adjacency: Any,
         *,
         labels: Sequence[Label] | None = None,
-        batch_size: int = 4096,
+        batch_size: int | None = None,
         batches_per_epoch: int = 500,
         near_share: float | None = None,
         seed: int = 0,
     ) -> None:
         super().__init__()
-        self.batch_size = arguments.count("batch_size", batch_size)
         self.batches_per_epoch = arguments.count("batches_per_epoch", batches_per_epoch)
         if near_share is not None and arguments.non_negative("near_share", near_share) > 1:
             raise ValueError(f"near_share must be from 0 to 1, but got {near_share}.")
@@ -66,6 +65,11 @@ class GraphDataModule(LightningDataModule):
         self.seed = arguments.count("seed", seed, minimum=0)
         self.graph = Graph(adjacency)
         self.num_nodes = self.graph.size
+        if (
+            batch_size is None
+        ):  # a step updates every node, so a large graph wants fewer, larger ones
+            batch_size = min(max(4096, self.num_nodes // 4), 16_384)
+        self.batch_size = arguments.count("batch_size", batch_size)
         self._labels = Labels(labels, self.num_nodes)
         self.labels = self._labels.names
         self._pairs: list[Pairs] | None = None

@@ -37,7 +37,7 @@ def fit_graph(
         features: Numbers for each node.
         lower_bound: Never exceed the true cost, for any pair, rounding included. The model is then
             an admissible and consistent heuristic for A*.
-        steps: Batches to train on. The default is one for each node, from 8,000 to 32,000; fewer
+        steps: Batches to train on. The default is one for each node, from 8,000 to 16,000; fewer
             for graphs of under 250 nodes, which need no more, and for those of over 35,000, where
             each step is dearer.
         lr: See `GraphDistance`.
@@ -70,7 +70,7 @@ def fit_graph(
 
 
 def default_steps(nodes: int) -> int:
-    return min(32 * nodes, max(8_000, nodes), 32_000, max(3_000, 32_000 * 35_000 // nodes))
+    return min(32 * nodes, max(8_000, nodes), 16_000, max(3_000, 16_000 * 35_000 // nodes))
 
 
 def _keep_best(model: GraphDistance, start: Tensor, data: GraphDataModule, feasible: bool) -> None:

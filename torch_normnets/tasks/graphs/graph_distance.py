@@ -180,11 +180,9 @@ class GraphDistance(NodeDistance):
         features.copy_(repaired(features, self.scale.item(), graph))
 
     def _log_error(self, stage: str, source: Tensor, target: Tensor, cost: Tensor) -> None:
-        if count := int(((cost > 0) & cost.isfinite()).sum()):
-            error = mean_relative_error(self(source, target), cost.cpu())
-            self.log(
-                f"{stage}_relative_error", error, prog_bar=True, batch_size=count, sync_dist=True
-            )
+        count = int(((cost > 0) & cost.isfinite()).sum())
+        error = mean_relative_error(self(source, target), cost.cpu()) if count else 0.0
+        self.log(f"{stage}_relative_error", error, prog_bar=True, batch_size=count, sync_dist=True)
 
     def _log_ranges(self, stage: str, split: int) -> None:
         data = self._datamodule()

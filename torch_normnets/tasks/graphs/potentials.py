@@ -26,8 +26,10 @@ def power_of_two(value: float) -> float:
 def precision_for(largest: float, graph: Graph) -> torch.dtype:
     """The narrowest type in which features of up to `largest` still tell short edges apart."""
     short = graph.edge_cost(0.1)
+    # Doubling the memory of a small graph costs nothing, so there it is done sooner.
+    parts = {torch.float32: 4096 if graph.size < 1000 else 64, torch.float64: 64}
     for dtype, bits in _BITS.items():
-        if largest / 2**bits < short / 64:
+        if largest / 2**bits < short / parts[dtype]:
             return dtype
     raise ValueError(
         f"Some trips cost {largest:.3g} or more, beside edges of {short:.3g}. No floating-point "

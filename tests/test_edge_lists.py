@@ -109,11 +109,12 @@ def test_a_file_without_a_header_keeps_its_first_edge(columns, separator, tmp_pa
 
 
 def test_columns_by_number(tmp_path):
+    assert read(tmp_path, "Roads of 2024\n\n5,6,1.5\n6,7,2\n").labels == ["5", "6", "7"]
     assert (
         read(tmp_path, "1,5 a b\n2 b c\n", source=1, target=2, weight=0).distance("a", "c") == 3.5
     )
     assert read(tmp_path, "a b\nb c\n", source=0, target=1, weight=None).distance("a", "c") == 2
-    with pytest.raises(ValueError, match="line 1: the column 2 'weight'"):
+    with pytest.raises(ValueError, match="line 1: the field 2 'weight'"):
         read(tmp_path, CLEAN, source=0, target=1, weight=2)
     with pytest.raises(ValueError, match="weight=None"):
         read(tmp_path, CLEAN, source=0, target=1)

@@ -71,7 +71,7 @@ def read_edges(
     wanted = [source, target] if weight is None else [source, target, weight]
     text = re.split(r"\r\n?|\n", _read_text(path, encoding))
     layout = _find_layout(text, wanted, path)
-    names = [name if isinstance(name, str) else f"column {name}" for name in wanted]
+    names = [name if isinstance(name, str) else f"field {name}" for name in wanted]
     header, first = layout.header, layout.columns[0]
     width, kind = len(header), header.index("type") if "type" in header else None
 
@@ -184,11 +184,19 @@ def _find_layout(text: Sequence[str], wanted: Sequence[Column], path: str | Path
 
 
 def _without_header(text: Sequence[str], columns: list[int]) -> _Layout:
-    """The delimiter is the first that makes an edge of the first row, or else splits it most."""
-    first = next(filter(_is_row, text), "")
+    """The delimiter is the first that makes edges of the last row and of one of the first.
+
+    Lines that it does not split, above the first edge, are titles.
+    """
+    rows = [(number, line) for number, line in enumerate(text) if _is_row(line)] or [(0, "")]
     layouts = [_Layout(delimiter, columns, [], 0) for delimiter in _DELIMITERS]
-    widest = max(layouts, key=lambda layout: len(_split(first, layout.delimiter)))
-    return next((layout for layout in layouts if layout.is_edge(first)), widest)
+    for layout in layouts:
+        for number, line in rows[:_LINES_BEFORE_HEADER] if layout.is_edge(rows[-1][1]) else ():
+            if layout.is_edge(line):
+                return layout._replace(skipped=number)
+            if sum(map(bool, _split(line, layout.delimiter))) > 1:
+                return layout
+    return max(layouts, key=lambda layout: len(_split(rows[0][1], layout.delimiter)))
 
 
 def _find_header(text: Sequence[str], wanted: Sequence[str], path: str | Path) -> _Layout:
@@ -214,7 +222,7 @@ def _find_header(text: Sequence[str], wanted: Sequence[str], path: str | Path) -
     if found:
         return found
     bare = _without_header(text, list(range(len(wanted))))
-    first = _split(next(filter(_is_row, text), ""), bare.delimiter)
+    first = _split(next(filter(_is_row, text[bare.skipped :]), ""), bare.delimiter)
     is_usual = keys == ["source", "target", "weight"][: len(keys)] and len(first) == len(keys)
     if is_usual and not likeliest[0] and all(map(_is_number, first)) and first != ["0", "1", "2"]:
         return bare  # 0, 1, 2 may be the header that pandas gives to columns without names

@@ -30,13 +30,15 @@ class _Round(NamedTuple):
     """In spacings of the nodes. Errors of shorter trips are taken relative to this."""
     sharpness: tuple[float, float]
     """Of the soft maximum at the round's start and end, relative to each pair's cost."""
+    stride: float
+    """The power of the graph's stride by which both the rate and the floor are multiplied."""
 
 
 # Large steps lay out the long trips, and smaller ones then fit ever shorter trips.
 _ROUNDS = (
-    _Round(0.5, 1.0, 15.0, (10, 80)),
-    _Round(0.75, 0.2, 3.0, (30, 120)),
-    _Round(1.0, 0.04, 0.7, (60, 200)),
+    _Round(0.5, 1.0, 15.0, (10, 80), 1.0),
+    _Round(0.75, 0.2, 3.0, (30, 120), 0.5),
+    _Round(1.0, 0.04, 0.7, (60, 200), 0.0),
 )
 
 
@@ -53,7 +55,8 @@ class GraphDistance(NodeDistance):
     Args:
         datamodule: The graph.
         features: Numbers for each node.
-        lr: Adam's highest rate. By default a step is a third of the spacing of the nodes.
+        lr: Adam's rate in the first round, which graphs with long paths raise up to four times. By
+            default a step is a third of the spacing of the nodes.
     """
 
     near_share = 0.4
@@ -137,6 +140,8 @@ class GraphDistance(NodeDistance):
         # On a map the two agree. The second is for graphs whose edges leap, as flights do.
         spread = 1.4 * self.typical_cost.item() / data.num_nodes**0.5
         self._spacing = min(data.graph.edge_cost(), spread)
+        # Where a trip has hundreds of edges, steps of one edge's size would not get far enough.
+        self._stride = min(max(1.0, self.typical_cost.item() / self._spacing / 60), 4.0)
         return scheduled_adam(self, self.lr or self._spacing / self.scale.item() / 3, self._rate)
 
     def on_train_start(self) -> None:
@@ -145,7 +150,7 @@ class GraphDistance(NodeDistance):
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         source, target, cost = batch
         current, progress, _ = self._round(self.global_step)
-        size = cost.clamp(min=current.floor * self._spacing)
+        size = cost.clamp(min=current.floor * self._stride**current.stride * self._spacing)
         sharpness = between(current.sharpness, progress) * self.scale / size
         miss = self._predict_in_training(source, target, sharpness) - cost
         if is_logging_step(self.trainer):
@@ -205,7 +210,9 @@ class GraphDistance(NodeDistance):
 
     def _rate(self, step: int) -> float:
         current, progress, taken = self._round(step)
-        return current.rate * min(1, (taken + 1) / 50) * (1 - progress)
+        return (
+            current.rate * self._stride**current.stride * min(1, (taken + 1) / 50) * (1 - progress)
+        )
 
     def _datamodule(self) -> GraphDataModule:
         given = getattr(self.trainer, "datamodule", None)

@@ -31,7 +31,7 @@ class _Round(NamedTuple):
     sharpness: tuple[float, float]
     """Of the soft maximum at the round's start and end, relative to each pair's cost."""
     stride: float
-    """The power of the graph's stride by which both the rate and the floor are multiplied."""
+    """The power of the graph's stride, 1 for most graphs, that the rate and the floor follow."""
 
 
 # Large steps lay out the long trips, and smaller ones then fit ever shorter trips.
@@ -55,8 +55,8 @@ class GraphDistance(NodeDistance):
     Args:
         datamodule: The graph.
         features: Numbers for each node.
-        lr: Adam's rate in the first round, which graphs with long paths raise up to four times. By
-            default a step is a third of the spacing of the nodes.
+        lr: Adam's highest rate. By default a step is a third of the spacing of the nodes, and up to
+            four times that where trips have very many edges.
     """
 
     near_share = 0.4
@@ -142,7 +142,8 @@ class GraphDistance(NodeDistance):
         self._spacing = min(data.graph.edge_cost(), spread)
         # Where a trip has hundreds of edges, steps of one edge's size would not get far enough.
         self._stride = min(max(1.0, self.typical_cost.item() / self._spacing / 60), 4.0)
-        return scheduled_adam(self, self.lr or self._spacing / self.scale.item() / 3, self._rate)
+        lr = self.lr or self._stride * self._spacing / self.scale.item() / 3
+        return scheduled_adam(self, lr, self._rate)
 
     def on_train_start(self) -> None:
         self.is_lower_bound.fill_(False)
@@ -210,9 +211,8 @@ class GraphDistance(NodeDistance):
 
     def _rate(self, step: int) -> float:
         current, progress, taken = self._round(step)
-        return (
-            current.rate * self._stride**current.stride * min(1, (taken + 1) / 50) * (1 - progress)
-        )
+        rate = current.rate * self._stride ** (current.stride - 1)
+        return rate * min(1, (taken + 1) / 50) * (1 - progress)
 
     def _datamodule(self) -> GraphDataModule:
         given = getattr(self.trainer, "datamodule", None)

@@ -13,8 +13,14 @@ from examples.road_distances import one_way_grid
 from torch_normnets.datamodules import GraphDataModule
 from torch_normnets.tasks import fit_distances
 
-CASES = [(30, 1.0), (80, 1.0), (300, 1.0), (300, 0.1)]
-"""Places, and the share of their pairs that is observed."""
+CASES = [
+    (30, 1.0, None),
+    (30, 1.0, "relative"),
+    (80, 1.0, None),
+    (300, 1.0, None),
+    (300, 0.1, None),
+]
+"""Places, the share of their pairs that is observed, and the loss."""
 
 
 def noisy_table(data: GraphDataModule, size: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -52,6 +58,7 @@ def errors(found: np.ndarray, true: np.ndarray, where: np.ndarray) -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     options = parser(__doc__)
     options.add_argument("files", nargs="*", help=read.__doc__)
+    options.add_argument("--cases", type=int, help="run only the first few, which are small")
     args = options.parse_args(argv)
     settings = {"device": args.device, "steps": 5 if args.quick else None}
     grid = [] if args.files else [("A generated grid", GraphDataModule(one_way_grid(40)))]
@@ -61,14 +68,14 @@ def main(argv: Sequence[str] | None = None) -> None:
             *("places", "observed", "the observations", "shortest paths", "fit_distances"),
             *("shortest paths, in the gaps", "fit_distances, in the gaps"),
         )
-        for size, share in [(8, 1.0)] if args.quick else CASES:
+        for size, share, loss in [(8, 1.0, None)] if args.quick else CASES[: args.cases]:
             true, noisy = noisy_table(data, size, seed=1)
             seen = np.random.default_rng(2).random(true.shape) < share
             paths = csgraph.dijkstra(sparse.csr_array(noisy * seen))
-            ours = fitted(noisy, seen, **settings)
+            ours = fitted(noisy, seen, loss=loss, **settings)
             gaps = [errors(found, true, ~seen) if share < 1 else "" for found in (paths, ours)]
             cells = (errors(found, true, seen) for found in (noisy, paths, ours))
-            row(size, f"{share:.0%}", *cells, *gaps)
+            row(f"{size}, {loss} loss" if loss else size, f"{share:.0%}", *cells, *gaps)
         table(f"{name}: squared change over the least possible", "places", "mean of 3", "worst")
         for size in (5,) if args.quick else (8, 20):
             tables = [noisy_table(data, size, seed)[1] for seed in range(3)]

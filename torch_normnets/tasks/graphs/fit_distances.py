@@ -22,8 +22,8 @@ from torch_normnets.tasks.graphs.training import between, scheduled_adam, soft_l
 from torch_normnets.tasks.running import planned_steps, run
 
 _BATCH = 4096
-_RATE = 0.03
-_SHARPNESS = {"squared": (10.0, 1000.0), "relative": (5.0, 100.0)}
+_RATE = {"squared": 0.01, "relative": 0.03}
+_SHARPNESS = {"squared": (10.0, 10_000.0), "relative": (5.0, 100.0)}
 _FLOOR = 0.1
 """Added to the cost that an error is relative to. All three are in typical costs."""
 
@@ -151,7 +151,7 @@ class _Observed(NodeDistance):
 
     def configure_optimizers(self) -> Any:
         self._steps = steps = planned_steps(self)
-        lr = _RATE * (self.typical_cost / self.scale).item()
+        lr = _RATE[self.loss] * (self.typical_cost / self.scale).item()
         return scheduled_adam(self, lr, lambda step: min(1, (step + 1) / 50) * (1 - step / steps))
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:

@@ -56,7 +56,7 @@ class GraphDistance(NodeDistance):
         datamodule: The graph.
         features: Numbers for each node.
         lr: Adam's highest rate. By default a step is a third of the spacing of the nodes, and up to
-            four times that where trips have very many edges.
+            six times that where trips have very many edges.
     """
 
     near_share = 0.4
@@ -141,7 +141,7 @@ class GraphDistance(NodeDistance):
         spread = 1.4 * self.typical_cost.item() / data.num_nodes**0.5
         self._spacing = min(data.graph.edge_cost(), spread)
         # Where a trip has hundreds of edges, steps of one edge's size would not get far enough.
-        self._stride = min(max(1.0, self.typical_cost.item() / self._spacing / 60), 4.0)
+        self._stride = min(max(1.0, self.typical_cost.item() / self._spacing / 60) ** 1.5, 6.0)
         lr = self.lr or self._stride * self._spacing / self.scale.item() / 3
         return scheduled_adam(self, lr, self._rate)
 

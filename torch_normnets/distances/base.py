@@ -40,6 +40,8 @@ class Distance(Head):
         pooling: How they merge: `"sum"`, `"mean"`, `"max"`, `"weighted"` or `"maxmean"`.
         symmetric: Return d(x, y) + d(y, x), unless the components are symmetric already.
         definite: Add λ‖y − x‖₂ with a learned λ > 0.
+        learn_gain: Multiply the result by `output_gain`, which starts at 1 and learns the unit of
+            the costs. Under Adam it needs a rate of at most 0.03.
 
     Example:
         >>> class Climb(Distance):

@@ -48,6 +48,7 @@ class NormDistance(Distance):
             norm.in_features,
             symmetric=symmetric,
             definite=definite and not norm.definite,
+            learn_gain=False,
             device=device if like is None else like.device,
             dtype=dtype if like is None else like.dtype,
         )
@@ -60,6 +61,9 @@ class NormDistance(Distance):
 
     def embed(self, x: Tensor) -> Tensor:
         return self.norm.embed(x)
+
+    def _gain_holder(self) -> Norm:
+        return self.norm
 
     def _pool(self, components: Tensor) -> Tensor:
         return self.norm.pooling(components)

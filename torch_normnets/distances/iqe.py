@@ -1,5 +1,7 @@
 """Interval Quasimetric Embeddings (Wang and Isola, 2022)."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -21,7 +23,7 @@ class IQE(Distance):
         in_features: Size of the last axis of the inputs.
         component_size: Consecutive features in each component. It must divide `in_features`.
             Defaults to 16, or to the largest divisor below that.
-        pooling: See `Distance`, also for `symmetric` and `definite`.
+        pooling: See `Distance`, also for `symmetric`, `definite` and `learn_gain`.
 
     Example:
         >>> d = IQE(3, pooling="sum")
@@ -40,6 +42,7 @@ class IQE(Distance):
         pooling: PoolingKind = "maxmean",
         symmetric: bool = False,
         definite: bool = False,
+        learn_gain: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -50,6 +53,7 @@ class IQE(Distance):
             pooling=pooling,
             symmetric=symmetric,
             definite=definite,
+            learn_gain=learn_gain,
             device=device,
             dtype=dtype,
         )
@@ -71,6 +75,9 @@ class IQE(Distance):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, component_size={self.component_size}"
+
+    def _formula_options(self) -> dict[str, Any]:
+        return super()._formula_options() | {"component_size": self.component_size}
 
 
 def _ends_on_grid(y: Tensor, order: Tensor) -> Tensor:

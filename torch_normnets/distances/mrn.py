@@ -23,7 +23,7 @@ class MRN(Distance):
         groups: Number of slices. It must divide `in_features`, and leave two features or more each.
         hidden: Makes f and g two networks inside the head, each with this many hidden units and
             16 outputs for each group. The paper uses 176.
-        symmetric: See `Distance`, also for `definite`.
+        symmetric: See `Distance`, also for `definite` and `learn_gain`.
 
     Example:
         >>> MRN(4)(torch.zeros(4), torch.tensor([3.0, 4.0, -7.0, 2.0]))  # 5 + 2
@@ -41,6 +41,7 @@ class MRN(Distance):
         hidden: int | None = None,
         symmetric: bool = False,
         definite: bool = False,
+        learn_gain: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -56,6 +57,7 @@ class MRN(Distance):
             pooling="mean",
             symmetric=symmetric,
             definite=definite,
+            learn_gain=learn_gain,
             device=device,
             dtype=dtype,
         )

@@ -1,5 +1,7 @@
 """Poisson Quasimetric Embeddings (Wang and Isola, 2022), in the Lebesgue half-line form."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -12,13 +14,13 @@ class PQE(Distance):
     """Σᵢ |αᵢ| (1 − exp(−meanⱼ relu(yᵢⱼ − xᵢⱼ))).
 
     The mean is a quasimetric, and 1 − exp(−t) is concave, increasing and zero at zero. The distance
-    is at most Σ |αᵢ|, which starts at 1.
+    is at most Σ |αᵢ| times the gain, and both start at 1.
 
     Args:
         in_features: Size of the last axis of the inputs.
         component_size: Consecutive features in each component. It must divide `in_features`.
             Defaults to 4, or to the largest divisor below that.
-        symmetric: See `Distance`, also for `definite`.
+        symmetric: See `Distance`, also for `definite` and `learn_gain`.
 
     Example:
         >>> round(PQE(4)(torch.zeros(4), torch.ones(4)).item(), 4)  # 1 - 1/e
@@ -34,6 +36,7 @@ class PQE(Distance):
         component_size: int | None = None,
         symmetric: bool = False,
         definite: bool = False,
+        learn_gain: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -44,6 +47,7 @@ class PQE(Distance):
             pooling="weighted",
             symmetric=symmetric,
             definite=definite,
+            learn_gain=learn_gain,
             device=device,
             dtype=dtype,
         )
@@ -53,6 +57,9 @@ class PQE(Distance):
         rises, dim = in_memory_order(difference(x, y, rectify=True))
         sums = rises.unflatten(dim, (self.num_components, self.component_size)).sum(dim)
         return features_last(-sums.mul_(-1 / self.component_size).expm1_(), dim)
+
+    def _formula_options(self) -> dict[str, Any]:
+        return super()._formula_options() | {"component_size": self.component_size}
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, component_size={self.component_size}"

@@ -25,6 +25,8 @@ class Norm(Head):
         pooling: How they merge: `"sum"`, `"mean"`, `"max"`, `"weighted"` or `"maxmean"`.
         symmetric: Return ‖x| + ‖−x|, unless the components are symmetric already.
         definite: Add λ‖x‖₂ with a learned λ > 0.
+        learn_gain: Multiply the result by `output_gain`, which starts at 1 and learns the unit of
+            the costs. Under Adam it needs a rate of at most 0.03.
 
     Example:
         >>> class Uphill(Norm):
@@ -46,6 +48,7 @@ class Norm(Head):
         pooling: PoolingKind = "sum",
         symmetric: bool = False,
         definite: bool = False,
+        learn_gain: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -55,6 +58,7 @@ class Norm(Head):
             pooling=pooling,
             symmetric=symmetric,
             definite=definite,
+            learn_gain=learn_gain,
             device=device,
             dtype=dtype,
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +26,7 @@ class DeepNorm(Norm):
         hidden: Width of each layer.
         activation: `"relu"`, or `"maxrelu"`, which maps a pair of units (a, b) to
             (max(a, b), |α| relu(a) + |β| relu(b)) and so needs even widths.
-        pooling: See `Norm`, also for `symmetric` and `definite`.
+        pooling: See `Norm`, also for `symmetric`, `definite` and `learn_gain`.
 
     Example:
         >>> norm = DeepNorm(8, hidden=(32, 32), symmetric=True)
@@ -46,6 +46,7 @@ class DeepNorm(Norm):
         pooling: PoolingKind = "maxmean",
         symmetric: bool = False,
         definite: bool = False,
+        learn_gain: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -63,6 +64,7 @@ class DeepNorm(Norm):
             pooling=pooling,
             symmetric=symmetric,
             definite=definite,
+            learn_gain=learn_gain,
             device=device,
             dtype=dtype,
         )
@@ -90,6 +92,12 @@ class DeepNorm(Norm):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, hidden={self.hidden}, activation={self.activation!r}"
+
+    def _formula_options(self) -> dict[str, Any]:
+        return super()._formula_options() | {
+            "hidden": [*self.hidden],
+            "activation": self.activation,
+        }
 
     def _grid_components(self, x: Tensor, y: Tensor) -> Tensor:
         rows, columns = (z.split_with_sizes(self.hidden, -1) for z in (x[:, :, None], y[:, None]))

@@ -1,4 +1,4 @@
-"""What norms and distances share: the options, the guarantees and the checks of their input."""
+"""What norms and distances share: options, gain, guarantees, and checks of input and state."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_normnets import arguments
+from torch_normnets.norms import gain, stored
 from torch_normnets.norms.pooling import Pooling, PoolingKind
 
 
@@ -20,6 +21,9 @@ class Head(nn.Module):
     pair_width: int
     """About how many numbers `components` holds for each pair. It sets the size of blocks."""
 
+    gain_terms: nn.Parameter | None
+    _version = 2  # version 1 had no gain, and recorded no options
+
     def __init__(
         self,
         in_features: int,
@@ -28,6 +32,7 @@ class Head(nn.Module):
         pooling: PoolingKind = "sum",
         symmetric: bool = False,
         definite: bool = False,
+        learn_gain: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -40,6 +45,9 @@ class Head(nn.Module):
         self.pooling = Pooling(pooling, components, device=device, dtype=dtype)
         if definite:
             self.raw_floor = nn.Parameter(torch.empty(1, device=device, dtype=dtype))
+        self.learn_gain = arguments.one_of("learn_gain", learn_gain, (False, True))
+        terms = nn.Parameter(torch.empty(gain.TERMS, device=device, dtype=dtype))
+        self.register_parameter("gain_terms", terms if self._takes_gain() else None)
         Head.reset_parameters(self)
 
     @property
@@ -48,25 +56,99 @@ class Head(nn.Module):
         options = {"symmetric": self.symmetric, "definite": self.definite}
         return self.axioms | {name for name, chosen in options.items() if chosen}
 
+    @property
+    def output_gain(self) -> float:
+        """The learned factor on the result. Assign it if you know the unit of your costs."""
+        terms = self._gain_holder().gain_terms
+        return 1.0 if terms is None else gain.gain_of(terms.detach()).item()
+
+    @output_gain.setter
+    def output_gain(self, value: float) -> None:
+        terms = self._gain_holder().gain_terms
+        if terms is not None:
+            gain.set_gain(terms, value)
+        elif value != 1:
+            raise ValueError(
+                f"This {type(self).__name__} has no gain: it was built with learn_gain=False, or "
+                "loaded a state dict without one. Multiply its result instead."
+            )
+
     def reset_parameters(self) -> None:
         self.pooling.reset_parameters()
+        if self.gain_terms is not None:
+            nn.init.zeros_(self.gain_terms)
         if self.definite:
             nn.init.constant_(self.raw_floor, -5.0)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, symmetric={self.symmetric}, definite={self.definite}"
 
+    def get_extra_state(self) -> Any:
+        return stored.encoded(self._formula_options())
+
+    def set_extra_state(self, state: Any) -> None:
+        """Nothing to set: the options were compared before any weight was loaded."""
+
+    def _formula_options(self) -> dict[str, Any]:
+        """The options that change the formula, and need not change the shape of a parameter."""
+        return {
+            "components": self.num_components,
+            "pooling": self.pooling.kind,
+            "symmetric": bool(self.symmetric),
+        }
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any
+    ) -> None:
+        is_saved = local_metadata.get("version") == 1 or any(
+            key.startswith(prefix) for key in state_dict
+        )
+        if type(self).get_extra_state is Head.get_extra_state:
+            key = prefix + "_extra_state"
+            options = state_dict.setdefault(key, self.get_extra_state())
+            stored.check_options(self._formula_options(), options, type(self).__name__, key)
+        if self._takes_gain():
+            self._match_saved_gain(state_dict, prefix + "gain_terms", is_saved)
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
+
+    def _match_saved_gain(self, state_dict: dict[str, Any], key: str, is_saved: bool) -> None:
+        """A head that was saved without a gain goes on without one.
+
+        Then the optimizer that Lightning builds next has the parameters of the saved optimizer.
+        """
+        terms = self.gain_terms
+        if key in state_dict:
+            if terms is None:
+                like = next(self.parameters(), state_dict[key])
+                self.gain_terms = nn.Parameter(like.new_zeros(gain.TERMS))
+        elif terms is None:
+            pass
+        elif not is_saved:  # the state dict is for other parts of the model
+            state_dict[key] = terms
+        elif type(terms.data) is Tensor:
+            self.gain_terms = None
+        else:  # whatever has sharded it still expects it
+            state_dict[key] = torch.zeros_like(terms)
+
+    def _takes_gain(self) -> bool:
+        """A head with no `components` writes its own `forward`, and would leave a gain unused."""
+        return self.learn_gain and sum("components" in vars(cls) for cls in type(self).__mro__) > 1
+
+    def _gain_holder(self) -> "Head":
+        return self
+
     def _with_options(
         self, forth: Tensor, back: Callable[[], Tensor], euclidean: Callable[[], Tensor]
     ) -> Tensor:
-        """Add the way back to be symmetric, and a share of the Euclidean length to be definite."""
+        """Add the way back if symmetric and some Euclidean length if definite; apply the gain."""
         value = forth
         if self.symmetric and "symmetric" not in self.axioms:
             value = value + back()
         if self.definite:
             least = max(1e-12, torch.finfo(value.dtype).tiny)  # softplus can underflow to 0
             value = value + (nn.functional.softplus(self.raw_floor) + least).squeeze() * euclidean()
-        return value
+        terms = self.gain_terms
+        return value if terms is None else gain.scaled(value, terms)
 
     def _checked(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor) or not x.is_floating_point():
@@ -81,8 +163,8 @@ class Head(nn.Module):
                 f"shape {list(x.shape)}. Put {self.in_features} features on the last axis."
             )
         if _is_autocast(x):
-            fallback = torch.promote_types(x.dtype, torch.float32)
-            return x.to(next((p.dtype for p in self.parameters()), fallback))
+            dtypes = (p.dtype for p in self.parameters() if not gain.is_gain(p))
+            return x.to(next(dtypes, torch.promote_types(x.dtype, torch.float32)))
         return x
 
 

@@ -19,7 +19,7 @@ class PolyhedralNorm(Norm):
         in_features: Size of the last axis of the input.
         facets: Number of vectors aᵢ. Defaults to 64, or twice `in_features` if that is more.
         symmetric: Give each facet a mirror image.
-        definite: See `Norm`.
+        definite: See `Norm`, also for `learn_gain`.
 
     Example:
         >>> norm = PolyhedralNorm(2, facets=2, symmetric=True)
@@ -35,6 +35,7 @@ class PolyhedralNorm(Norm):
         facets: int | None = None,
         symmetric: bool = False,
         definite: bool = False,
+        learn_gain: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -47,6 +48,7 @@ class PolyhedralNorm(Norm):
             pooling="max",
             symmetric=symmetric,
             definite=definite,
+            learn_gain=learn_gain,
             device=device,
             dtype=dtype,
         )

@@ -1,5 +1,7 @@
 """Norms that pool Euclidean lengths."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -23,7 +25,7 @@ class WideNorm(Norm):
         in_features: Size of the last axis of the input.
         components: Number of matrices Wᵢ.
         component_size: Rows of each.
-        pooling: See `Norm`, also for `symmetric` and `definite`.
+        pooling: See `Norm`, also for `symmetric`, `definite` and `learn_gain`.
 
     Example:
         >>> WideNorm(8)(torch.randn(5, 3, 8)).shape
@@ -41,6 +43,7 @@ class WideNorm(Norm):
         pooling: PoolingKind = "maxmean",
         symmetric: bool = False,
         definite: bool = False,
+        learn_gain: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -52,6 +55,7 @@ class WideNorm(Norm):
             pooling=pooling,
             symmetric=symmetric,
             definite=definite,
+            learn_gain=learn_gain,
             device=device,
             dtype=dtype,
         )
@@ -70,6 +74,9 @@ class WideNorm(Norm):
     def extra_repr(self) -> str:
         sizes = f"components={self.num_components}, component_size={self.component_size}"
         return f"{super().extra_repr()}, {sizes}"
+
+    def _formula_options(self) -> dict[str, Any]:
+        return super()._formula_options() | {"component_size": self.component_size}
 
     def _lengths(self, z: Tensor, scratch: bool) -> Tensor:
         return length(self._split(z), dim=-2, rectify=not self.symmetric, scratch=scratch)
@@ -102,6 +109,7 @@ class MahalanobisNorm(WideNorm):
         in_features: Size of the last axis of the input.
         rank: Rows of W. Defaults to `in_features`.
         definite: Add λ‖x‖₂ with a learned λ > 0, since W may be singular.
+        learn_gain: See `Norm`.
 
     Example:
         >>> norm = MahalanobisNorm(2)
@@ -116,6 +124,7 @@ class MahalanobisNorm(WideNorm):
         *,
         rank: int | None = None,
         definite: bool = False,
+        learn_gain: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -127,6 +136,7 @@ class MahalanobisNorm(WideNorm):
             pooling="sum",
             symmetric=True,
             definite=definite,
+            learn_gain=learn_gain,
             device=device,
             dtype=dtype,
         )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Adam, Optimizer
 
+from torch_normnets.norms.gain import is_gain
 from torch_normnets.tasks.whitening import Basis
 
 _LOSS_GAIN = 1e8
@@ -23,11 +24,13 @@ class AdamThenLBFGS(Optimizer):
     """Adam with a cosine schedule for `adam_steps`, then L-BFGS.
 
     Both work on shadow copies V. A parameter that has a basis is V @ basis, which
-    whitens its inputs without changing the model that callbacks and checkpoints see.
+    whitens its inputs without changing the model that callbacks and checkpoints see. The basis has
+    the scale of the labels, so a head's gain is left alone.
     """
 
     def __init__(self, parameters: Iterable[Tensor], lr: float) -> None:
-        super().__init__([p for p in parameters if p.requires_grad], {"lr": lr, "steps_taken": 0})
+        trained = [p for p in parameters if p.requires_grad and not is_gain(p)]
+        super().__init__(trained, {"lr": lr, "steps_taken": 0})
         self._parameters: list[Tensor] = self.param_groups[0]["params"]
         self._shadows = [p.detach().clone() for p in self._parameters]
         self._adam = Adam(self._shadows, lr, betas=(0.9, 0.99), foreach=True)

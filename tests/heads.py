@@ -90,7 +90,11 @@ def reference(head, x, y):
     value = one_way(head, x, y)
     if head.symmetric and not (hasattr(head, "norm") and head.norm.symmetric):
         value += one_way(head, y, x)
-    return value + floor(head) * np.linalg.norm(y - x)
+    return gain(head) * (value + floor(head) * np.linalg.norm(y - x))
+
+
+def gain(head):
+    return 1 if head.gain_terms is None else np.exp(96 * array(head.gain_terms).mean())
 
 
 def floor(head):
@@ -152,7 +156,7 @@ def norm_reference(norm, x, bend=lambda h: h):
     value = pooled(norm.pooling, bend(norm_components(norm, x)))
     if norm.symmetric and isinstance(norm, tn.DeepNorm):
         value += pooled(norm.pooling, bend(norm_components(norm, -x)))
-    return value + floor(norm) * np.linalg.norm(x)
+    return gain(norm) * (value + floor(norm) * np.linalg.norm(x))
 
 
 def norm_components(norm, x):

@@ -13,7 +13,7 @@ import torch_normnets as tn
 from benchmarks import torchqmet_twins as twins
 from tests.conftest import needs_gpu
 from tests.heads import DISTANCES, FEATURES, REPRESENTATIVES
-from torch_normnets.distances import nearest
+from torch_normnets.all_pairs import nearest
 
 
 @pytest.mark.parametrize("name", REPRESENTATIVES)
@@ -43,7 +43,7 @@ def test_the_two_directions_differ():
 def test_blocks_on_a_gpu_are_few_and_fit_a_small_card(name):
     head = twins.ours(name, 128).cuda()
     x, blocks = torch.randn(2048, 128, device="cuda", requires_grad=True), []
-    head._grid = lambda *sides: blocks.append(None) or type(head)._grid(head, *sides)
+    getattr(head, "norm", head).pooling.register_forward_hook(lambda *_: blocks.append(None))
     torch.cuda.reset_peak_memory_stats()
     table = head.pairwise(x)
     assert len(blocks) <= 128  # each costs some dozens of launches
@@ -118,7 +118,7 @@ def pruned():
     ],
 )
 def test_users_subclasses_get_pairwise_and_topk(make, monkeypatch):
-    monkeypatch.setattr("torch_normnets.distances.all_pairs.BLOCK_NUMBERS", 2000)
+    monkeypatch.setattr("torch_normnets.all_pairs.blocks.BLOCK_NUMBERS", 2000)
     head, x = make(), torch.randn(60, 3)
     table, expected = head.pairwise(x), head(x[:, None], x)
     assert_close(table, expected)

@@ -20,7 +20,8 @@ from tests.heads import (
     reference,
     scrambled,
 )
-from torch_normnets.distances import all_pairs, embedded
+from torch_normnets.all_pairs import blocks, embedded
+from torch_normnets.all_pairs import table as tables
 from torch_normnets.norms import reductions
 
 every_norm = pytest.mark.parametrize("name", NORMS)
@@ -32,10 +33,10 @@ representatives = pytest.mark.parametrize("name", REPRESENTATIVES)
 def _blocks(request, monkeypatch):
     """Sends small tables down the paths that large ones take."""
     if request.param == "in parts":
-        monkeypatch.setattr(all_pairs, "EMBEDDED_NUMBERS", 110)
+        monkeypatch.setattr(tables, "EMBEDDED_NUMBERS", 110)
     if request.param != "whole":
-        monkeypatch.setattr(all_pairs, "BLOCK_NUMBERS", 40)
-        monkeypatch.setattr(all_pairs, "ACCELERATOR_BLOCK_NUMBERS", 40)
+        monkeypatch.setattr(blocks, "BLOCK_NUMBERS", 40)
+        monkeypatch.setattr(blocks, "ACCELERATOR_BLOCK_NUMBERS", 40)
         monkeypatch.setattr(embedded, "TILE_PAIRS", 12)
         monkeypatch.setattr(reductions, "SMALL", 0)
 

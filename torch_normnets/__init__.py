@@ -7,7 +7,7 @@ Lightning or matplotlib, and are imported apart.
 from torch_normnets import baselines, constraints
 from torch_normnets.axioms import AxiomReport, check_axioms
 from torch_normnets.constraints import LagrangeConstraint, constrain
-from torch_normnets.distances import IQE, MRN, PQE, ConcaveDistance, Distance, NormDistance
+from torch_normnets.distances import IQE, MRN, PQE, ConcaveDistance, Distance, Index, NormDistance
 from torch_normnets.norms import DeepNorm, MahalanobisNorm, Norm, PolyhedralNorm, WideNorm
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "ConcaveDistance",
     "DeepNorm",
     "Distance",
+    "Index",
     "LagrangeConstraint",
     "MahalanobisNorm",
     "Norm",

@@ -1,21 +1,21 @@
 """Distances that measure y − x with a learned norm."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from torch_normnets import arguments
+from torch_normnets.all_pairs import Kernel
 from torch_normnets.distances.base import Distance
-from torch_normnets.distances.near_pairs import zero_where_equal
-from torch_normnets.norms import Norm
-from torch_normnets.norms.expansion import can_widen
+from torch_normnets.distances.kernels import NormKernel
+from torch_normnets.norms.base import Bend, Norm
 from torch_normnets.norms.head import is_customised
-from torch_normnets.norms.reductions import is_exporting, length, smallest
+from torch_normnets.norms.reductions import smallest
 
 
 class NormDistance(Distance):
-    """d(x, y) = norm(y − x). It has the norm's guarantees, and is invariant to translation.
+    """d(x, y) = norm(y − x). It has the norm's guarantees and gain, and ignores translation.
 
     Args:
         norm: Any `Norm`.
@@ -65,47 +65,30 @@ class NormDistance(Distance):
     def _gain_holder(self) -> Norm:
         return self.norm
 
-    def _pool(self, components: Tensor) -> Tensor:
-        return self.norm.pooling(components)
-
     def _one_way(self, x: Tensor, y: Tensor) -> Tensor:
-        return self.norm(y - x)
+        bend = self._bend()
+        return self.norm(y - x) if bend is None else self.norm(y - x, bend=bend)
 
-    def _traced_table(self, x: Tensor, y: Tensor) -> Tensor:
-        """With no search for near pairs, embedding first takes float64 to lose no digits."""
-        weight = self.norm.weight
-        is_plain = type(self.norm).embed is Norm.embed and not self._is_opaque()
-        if weight is None or not (is_plain and can_widen(x)) or is_exporting():
-            return self._broadcast(x, y)
-        rows, columns = (nn.functional.linear(side.double(), weight.double()) for side in (x, y))
-        z, step = (columns.unsqueeze(1) - rows.unsqueeze(2)).to(x.dtype), y[:, None] - x[:, :, None]
-        value = self._with_options(
-            self.norm._measure(step, z, self._pool),
-            back=lambda: self.norm._measure(step, -z, self._pool),
-            euclidean=lambda: length(step),
-        )
-        return zero_where_equal(value, step)
+    def _from_components(
+        self, components: Callable[[bool], Tensor], euclidean: Callable[[], Tensor]
+    ) -> Tensor:
+        """The distance, where `components(back)` gives those of y − x, or of x − y if `back`."""
 
-    def _grid_embed(self, points: Tensor, centred: Tensor) -> Tensor:
-        return self.norm.embed(centred)
+        def one_way(back: bool) -> Tensor:
+            return self.norm._from_components(
+                lambda negated: components(negated != back), euclidean, self._bend()
+            )
 
-    def _one_way_side(self, embedded: Tensor, centred: Tensor, *, left: bool) -> list[Tensor]:
-        side = [self.norm._grid_side(embedded, left=left)]
-        return side + self._euclidean_side(centred, left=left) if self.norm.definite else side
+        return self._with_options(one_way, euclidean)
 
-    def _one_way_grid(self, x: Sequence[Tensor], y: Sequence[Tensor]) -> Tensor:
-        return self.norm._with_options(
-            self._pool(self.norm._grid_components(x[0], y[0])),
-            back=lambda: self._pool(self.norm._grid_components(-x[0], -y[0])),
-            euclidean=lambda: self._euclidean_grid(x[1], y[1]),
-        )
+    def _bend(self) -> Bend | None:
+        return None
 
-    def _grid_width(self, x: Tensor) -> int:
-        subtracts = "definite" in self.guarantees and not can_widen(x)
-        return max(self.norm._grid_width(x), self.in_features if subtracts else 1)
+    def _formula_kernel(self, like: Tensor, paired_width: int) -> Kernel:
+        return NormKernel(self, paired_width, like, least_width=1)
 
-    def _is_opaque(self) -> bool:
-        return super()._is_opaque() or is_customised(self.norm, Norm)
+    def _is_customised(self) -> bool:
+        return super()._is_customised() or is_customised(self.norm, Norm)
 
 
 class ConcaveDistance(NormDistance):
@@ -173,14 +156,9 @@ class ConcaveDistance(NormDistance):
         self.knot_gaps.fill_(1 / max(1, self.pieces - 1))
         self.slope_drops.fill_(0.5 / max(1, self.pieces - 1))[-1] = 0.5
 
-    def _pool(self, components: Tensor) -> Tensor:
+    def _bend(self) -> Bend:
         slopes, offsets = self.lines()
-        lines = torch.addcmul(offsets, components.unsqueeze(-2), slopes)
-        return self.norm.pooling(smallest(lines, dim=-2))
+        return lambda h: smallest(torch.addcmul(offsets, h.unsqueeze(-2), slopes), dim=-2)
 
-    def _one_way(self, x: Tensor, y: Tensor) -> Tensor:
-        step = y - x
-        return self.norm._measure(step, self.norm.embed(step), self._pool)
-
-    def _grid_width(self, x: Tensor) -> int:
-        return max(super()._grid_width(x), self.pieces * self.norm.num_components)
+    def _formula_kernel(self, like: Tensor, paired_width: int) -> Kernel:
+        return NormKernel(self, paired_width, like, self.pieces * self.norm.num_components)

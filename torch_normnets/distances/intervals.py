@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from torch_normnets.norms.reductions import indicator, is_traced
+from torch_normnets.norms.modes import is_traced, times_grad_
+from torch_normnets.norms.reductions import indicator
 
 
 def union_length(starts: Tensor, ends: Tensor) -> Tensor:
@@ -68,4 +69,4 @@ class _UnionLength(Function):
             rows[j].addcmul_(rows[j + 1], stay_rows[j])
         closes[1:].addcmul_(closes[1:], stays, value=-1)
         grad = grad.contiguous()
-        return -opens.mul_(grad).sum_to_size(starts.shape), closes.mul_(grad)
+        return -times_grad_(opens, grad).sum_to_size(starts.shape), times_grad_(closes, grad)

@@ -32,7 +32,7 @@ class IQE(Distance):
     """
 
     axioms = QUASIMETRIC | {"homogeneous"}
-    _columns_innermost = True
+    _is_featurewise = True
 
     def __init__(
         self,
@@ -64,9 +64,8 @@ class IQE(Distance):
             return difference(x, y, rectify=True)
         shape = (self.num_components, self.component_size)
         starts, order = x.unflatten(-1, shape).sort(-1)
-        if x.ndim == y.ndim == 4 and x.shape[2] == y.shape[1] == 1 and len(x) == len(y):
-            starts = starts.permute(4, 0, 1, 3, 2).contiguous()
-            return union_length(starts, _ends_on_grid(y, order)).mT
+        if x.ndim == y.ndim == 4 and x.shape[2] == y.shape[1] == 1 and x.shape[0] == y.shape[0]:
+            return _all_pairs_lengths(starts, order, y)
         ends = y.unflatten(-1, shape)
         if x.shape != y.shape:
             starts, ends, order = torch.broadcast_tensors(starts, ends, order)
@@ -80,8 +79,8 @@ class IQE(Distance):
         return super()._formula_options() | {"component_size": self.component_size}
 
 
-def _ends_on_grid(y: Tensor, order: Tensor) -> Tensor:
-    """`y` of shape `[B, 1, M, C × L]` in each order of `[B, N, 1, C, L]`, as `[L, B, N, C, M]`.
+def _all_pairs_lengths(starts: Tensor, order: Tensor, y: Tensor) -> Tensor:
+    """The same for `starts` and their `order`, `[B, N, 1, C, L]`, and `y`, `[B, 1, M, C × L]`.
 
     One order serves a whole row of the table, and copying rows is ten times as quick as `gather`.
     """
@@ -89,4 +88,5 @@ def _ends_on_grid(y: Tensor, order: Tensor) -> Tensor:
     first = torch.arange(0, batches * components * size, size, device=y.device)
     rows = (order + first.view(batches, 1, 1, components, 1)).mT.flatten()
     ends = y.mT.flatten(0, 2).index_select(0, rows)
-    return ends.view(batches, height, size, components, y.shape[2]).movedim(2, 0)
+    ends = ends.view(batches, height, size, components, y.shape[2]).movedim(2, 0)
+    return union_length(starts.permute(4, 0, 1, 3, 2).contiguous(), ends).mT

@@ -31,7 +31,7 @@ class MRN(Distance):
     """
 
     axioms = Distance.axioms | {"homogeneous"}
-    _columns_innermost = True
+    _is_featurewise = True
 
     def __init__(
         self,

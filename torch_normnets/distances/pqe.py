@@ -27,7 +27,7 @@ class PQE(Distance):
         0.6321
     """
 
-    _columns_innermost = True
+    _is_featurewise = True
 
     def __init__(
         self,

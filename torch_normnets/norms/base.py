@@ -6,10 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from torch_normnets.axioms import SEMINORM
-from torch_normnets.norms.head import Head, own_precision
+from torch_normnets.norms.head import Head
 from torch_normnets.norms.layout import difference
+from torch_normnets.norms.modes import own_precision
 from torch_normnets.norms.pooling import PoolingKind
 from torch_normnets.norms.reductions import length
+
+Bend = Callable[[Tensor], Tensor]
 
 
 class Norm(Head):
@@ -26,7 +29,7 @@ class Norm(Head):
         symmetric: Return ‖x| + ‖−x|, unless the components are symmetric already.
         definite: Add λ‖x‖₂ with a learned λ > 0.
         learn_gain: Multiply the result by `output_gain`, which starts at 1 and learns the unit of
-            the costs. Under Adam it needs a rate of at most 0.03.
+            the costs. Under Adam it needs a rate of at most 0.01.
 
     Example:
         >>> class Uphill(Norm):
@@ -73,7 +76,7 @@ class Norm(Head):
     def __init_subclass__(cls) -> None:
         # A parent's short cuts stand for the parent's formula, so a new formula goes without them.
         if "components" in vars(cls):
-            for name in ("_grid_side", "_grid_components", "_grid_width"):
+            for name in ("_block_points", "_block_components", "_block_width"):
                 if name not in vars(cls):
                     setattr(cls, name, getattr(Norm, name))
 
@@ -90,27 +93,35 @@ class Norm(Head):
         """The components `[..., C]` of embedded vectors `[..., E]`."""
         raise NotImplementedError(f"{type(self).__name__} must define components(z).")
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, *, bend: Bend | None = None) -> Tensor:
+        """The norm of `x`. `ConcaveDistance` passes `bend`, a map to apply to the components."""
         x = self._checked(x)
         with own_precision(x):
-            return self._measure(x, self.embed(x), self.pooling)
+            z = self.embed(x)
+            return self._from_components(
+                lambda back: self.components(-z if back else z), lambda: length(x), bend
+            )
 
-    def _measure(self, x: Tensor, z: Tensor, pool: Callable[[Tensor], Tensor]) -> Tensor:
-        """The norm of `x`, whose embedding is `z`."""
+    def _from_components(
+        self,
+        components: Callable[[bool], Tensor],
+        euclidean: Callable[[], Tensor],
+        bend: Bend | None,
+    ) -> Tensor:
+        """The norm of x, where `components(back)` gives those of x, or of −x if `back`."""
         return self._with_options(
-            pool(self.components(z)),
-            back=lambda: pool(self.components(-z)),
-            euclidean=lambda: length(x),
+            lambda back: self.pooling(bend(components(back)) if bend else components(back)),
+            euclidean,
         )
 
-    def _grid_side(self, z: Tensor, *, left: bool) -> Tensor:
-        """Embedded points `[B, P, E]` as `_grid_components` wants them."""
+    def _block_points(self, z: Tensor, *, as_rows: bool) -> Tensor:
+        """Embedded points `[B, P, E]` as `_block_components` wants them."""
         return z
 
-    def _grid_components(self, x: Tensor, y: Tensor) -> Tensor:
+    def _block_components(self, x: Tensor, y: Tensor) -> Tensor:
         """The components `[B, N, M, C]` of every y − x."""
         return self.components(difference(x.unsqueeze(2), y.unsqueeze(1)))
 
-    def _grid_width(self, x: Tensor) -> int:
-        """How many numbers `_grid_components` holds for each pair."""
+    def _block_width(self, x: Tensor) -> int:
+        """How many numbers `_block_components` holds for each pair."""
         return self.pair_width

@@ -99,11 +99,11 @@ class DeepNorm(Norm):
             "activation": self.activation,
         }
 
-    def _grid_components(self, x: Tensor, y: Tensor) -> Tensor:
+    def _block_components(self, x: Tensor, y: Tensor) -> Tensor:
         rows, columns = (z.split_with_sizes(self.hidden, -1) for z in (x[:, :, None], y[:, None]))
         return self._layers(map(difference, rows, columns), scratch=True)
 
-    def _grid_width(self, x: Tensor) -> int:
+    def _block_width(self, x: Tensor) -> int:
         return 2 * max(self.hidden)
 
     def _layers(self, skips: Iterator[Tensor], scratch: bool) -> Tensor:

@@ -1,9 +1,9 @@
 """A positive factor on a head's output, which lets it learn costs in any unit.
 
-The gain is exp(48 × the mean of many terms). Adam moves each term by about its rate, whatever the
-size of the gradient, so the logarithm moves at 48 times that rate: a factor of 1,000 takes 150
+The gain is exp(96 × the mean of many terms). Adam moves each term by about its rate, whatever the
+size of the gradient, so the logarithm moves at 96 times that rate: a factor of 1,000 takes 72
 steps at 1e-3. SGD shares the gradient out among the terms, so it moves the logarithm at only
-48² / 16,381 = 0.14 times its rate. One term would multiply SGD's rate by 2,304, and scaling its
+96² / 65,521 = 0.14 times its rate. One term would multiply SGD's rate by 9,216, and scaling its
 gradient down would make that gradient false.
 """
 
@@ -14,17 +14,17 @@ from torch import Tensor, nn
 
 from torch_normnets import arguments
 
-TERMS = 16_381
+TERMS = 65_521
 """A prime, so that no layer's parameter has this shape."""
 
-_SPEED = 48.0
+_SPEED = 96.0
 _LOG_LIMIT = 20.0
 """Keeps the gain positive and finite for every value of the terms."""
 
 
 def gain_of(terms: Tensor) -> Tensor:
-    wide = terms.float() if terms.element_size() < 4 else terms
-    return nn.functional.hardtanh(wide.mean() * _SPEED, -_LOG_LIMIT, _LOG_LIMIT).exp()
+    total = terms.sum(dtype=torch.float32) if terms.element_size() < 4 else terms.sum()
+    return nn.functional.hardtanh(total * (_SPEED / TERMS), -_LOG_LIMIT, _LOG_LIMIT).exp()
 
 
 def scaled(value: Tensor, terms: Tensor) -> Tensor:

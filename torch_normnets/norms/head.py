@@ -1,7 +1,6 @@
 """What norms and distances share: options, gain, guarantees, and checks of input and state."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from torch_normnets import arguments
 from torch_normnets.norms import gain, stored
+from torch_normnets.norms.modes import is_autocast
 from torch_normnets.norms.pooling import Pooling, PoolingKind
 
 
@@ -138,12 +138,15 @@ class Head(nn.Module):
         return self
 
     def _with_options(
-        self, forth: Tensor, back: Callable[[], Tensor], euclidean: Callable[[], Tensor]
+        self, one_way: Callable[[bool], Tensor], euclidean: Callable[[], Tensor]
     ) -> Tensor:
-        """Add the way back if symmetric and some Euclidean length if definite; apply the gain."""
-        value = forth
+        """gain × (the way there + the way back if symmetric + λ × the length if definite).
+
+        `one_way(back)` gives the pooled components.
+        """
+        value = one_way(False)
         if self.symmetric and "symmetric" not in self.axioms:
-            value = value + back()
+            value = value + one_way(True)
         if self.definite:
             least = max(1e-12, torch.finfo(value.dtype).tiny)  # softplus can underflow to 0
             value = value + (nn.functional.softplus(self.raw_floor) + least).squeeze() * euclidean()
@@ -162,22 +165,13 @@ class Head(nn.Module):
                 f"{type(self).__name__} has in_features={self.in_features}, but got an input of "
                 f"shape {list(x.shape)}. Put {self.in_features} features on the last axis."
             )
-        if _is_autocast(x):
+        if is_autocast(x):
             dtypes = (p.dtype for p in self.parameters() if not gain.is_gain(p))
             return x.to(next(dtypes, torch.promote_types(x.dtype, torch.float32)))
         return x
-
-
-def own_precision(x: Tensor) -> AbstractContextManager[Any]:
-    """Suspend autocast: with three digits, a tight triangle would break by a percent."""
-    return torch.autocast(x.device.type, enabled=False) if _is_autocast(x) else nullcontext()
 
 
 def is_customised(head: nn.Module, base: type[nn.Module]) -> bool:
     """Whether a call to `head` may do more than `base.forward`, so that it must not be bypassed."""
     hooked = bool(head._forward_hooks or head._forward_pre_hooks)
     return hooked or type(head).forward is not base.forward
-
-
-def _is_autocast(x: Tensor) -> bool:
-    return not x.is_meta and torch.is_autocast_enabled(x.device.type)

@@ -11,18 +11,10 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from torch_normnets.norms.modes import is_traced, times_grad_
+
 SMALL = 2**13
 """Up to this many numbers, calls from Python cost more than slow kernels do."""
-
-
-def is_traced() -> bool:
-    """Whether the compiler, export or a `torch.func` transform is recording this call."""
-    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-
-
-def is_exporting() -> bool:
-    """Before 2.7 torch does not tell export from compilation, and export is the stricter one."""
-    return getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)()
 
 
 def indicator(compare: Callable[..., Tensor], a: Tensor, b: Tensor) -> Tensor:
@@ -81,7 +73,7 @@ def _over(grad: Tensor, lengths: Tensor) -> Tensor:
     """`grad / lengths`, and 0 where the length is 0."""
     if torch.is_grad_enabled():
         return grad / lengths.masked_fill(lengths == 0, torch.inf)
-    return lengths.reciprocal().nan_to_num_(torch.nan, posinf=0).mul_(grad)
+    return times_grad_(lengths.reciprocal().nan_to_num_(torch.nan, posinf=0), grad)
 
 
 class _Extreme(Function):
@@ -96,7 +88,7 @@ class _Extreme(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         winners = indicator(torch.eq, ctx.saved_tensors[0], ctx.value)
         share = grad.unsqueeze(ctx.dim) / winners.sum(ctx.dim, keepdim=True)
-        return winners.mul_(share), None, None
+        return times_grad_(winners, share), None, None
 
 
 class _Length(Function):
@@ -112,7 +104,7 @@ class _Length(Function):
         x, lengths = ctx.saved_tensors
         scale = _over(grad, lengths).unsqueeze(ctx.dim)
         if ctx.rectify and not torch.is_grad_enabled():
-            return x.relu().mul_(scale), None, None
+            return times_grad_(x.relu(), scale), None, None
         return (x.relu() if ctx.rectify else x) * scale, None, None
 
 

@@ -88,17 +88,17 @@ class WideNorm(Norm):
     def _expands(self, x: Tensor) -> bool:
         return self.symmetric and can_widen(x)
 
-    def _grid_side(self, z: Tensor, *, left: bool) -> Tensor:
+    def _block_points(self, z: Tensor, *, as_rows: bool) -> Tensor:
         if not self._expands(z):
             return z
-        return for_expansion(self._split(z).permute(0, 3, 1, 2), left=left).transpose(1, 2)
+        return for_expansion(self._split(z).permute(0, 3, 1, 2), left=as_rows).transpose(1, 2)
 
-    def _grid_components(self, x: Tensor, y: Tensor) -> Tensor:
+    def _block_components(self, x: Tensor, y: Tensor) -> Tensor:
         if x.ndim == 3:
             return self._lengths(difference(x.unsqueeze(2), y.unsqueeze(1)), scratch=True)
         return expanded_lengths(x.transpose(1, 2), y.transpose(1, 2)).movedim(1, -1)
 
-    def _grid_width(self, x: Tensor) -> int:
+    def _block_width(self, x: Tensor) -> int:
         return 4 * self.num_components if self._expands(x) else self.pair_width
 
 

@@ -108,14 +108,14 @@ class DeepNorm(Norm):
 
     def _layers(self, skips: Iterator[Tensor], scratch: bool) -> Tensor:
         """`skips` gives each Uᵢx when it is needed; `scratch` lets them be overwritten."""
-        first = next(skips)
-        h = as_rows(self._activated(first, 0, scratch))
+        h = self._activated(next(skips), 0, scratch)
+        shape, h = h.shape[:-1], as_rows(h)
         # Autograd would copy a view that is overwritten.
         add = Tensor.addmm_ if scratch and not torch.is_grad_enabled() else Tensor.addmm
         for layer, (skip, mixing) in enumerate(zip(skips, self.mixing, strict=True), 1):
             total = add(as_rows(skip), h, mixing.abs().T)
             h = self._activated(total, layer, scratch=True)
-        return h if first.ndim == 2 else h.view(*first.shape[:-1], self.num_components)
+        return h if len(shape) == 1 else h.view(*shape, self.num_components)
 
     def _activated(self, h: Tensor, layer: int, scratch: bool) -> Tensor:
         if self.activation == "maxrelu" and layer < len(self.hidden) - 1:

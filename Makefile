@@ -17,7 +17,7 @@ benchmark: .venv/installed
 
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check -r requirements-dev.txt -e ".[dev,examples,integrations,peers]"
+	$(BIN)/pip install --quiet --disable-pip-version-check -r requirements-dev.txt -e ".[dev,examples,integrations,peers,serving]"
 	@# The tests read one file of timm, which needs none of its dependencies.
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps timm==1.0.32
 	touch $@

@@ -72,7 +72,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parts = (*data, "sentences", "build")
     options = parser(__doc__)
     options.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    options.add_argument("--heads", nargs="+", choices=HEADS, default=("IQE", "PQE", "MRN", "Deep", "Wide"))
+    options.add_argument(
+        "--heads", nargs="+", choices=HEADS, default=("IQE", "PQE", "MRN", "Deep", "Wide")
+    )
     options.add_argument("--wordnet", type=Path, help="WordNet 3.0's data.noun, for the sentences")
     options.add_argument("--untimed", action="store_true", help="only count the pairs")
     args = options.parse_args(argv)

@@ -68,6 +68,7 @@ REFUSALS = {
     "table": (lambda: tn.IQE(8).pairwise(rows(10**6)), "limit of 64 GiB. Use topk"),
     "batches": (lambda: tn.IQE(8).pairwise(rows(10**5, 1, 99), rows(10**4, 99)), "64 GiB"),
     "neighbours": (lambda: tn.IQE(8).topk(rows(10**6), k=10**5), "64 GiB"),
+    "index": (lambda: tn.NormDistance(tn.WideNorm(8)).index(rows(10**8)), "several indexes"),
     "random hull": (lambda: HullDataModule(dim=10**6), "the limit is 9"),
     "few corners": (lambda: HullDataModule(torch.cat([torch.eye(30), -torch.eye(30)])), "is 9"),
     "many corners": (lambda: HullDataModule(torch.randn(5000, 9)), "limit is 500 points"),

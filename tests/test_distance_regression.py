@@ -11,6 +11,8 @@ from benchmarks.choice import road_costs
 from tests.training import trainer
 from torch_normnets.tasks import DistanceRegression
 
+pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`")
+
 
 def test_a_fresh_embedding_learns_a_table_of_costs():
     costs = road_costs(60)

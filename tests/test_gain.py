@@ -16,6 +16,8 @@ from tests.stored_state import FOLDER, HEADS, POINTS, outputs
 from tests.training import resuming, trainer
 from torch_normnets.tasks import DistanceRegression, fit_norm
 
+pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`")
+
 SMALL = {
     "IQE": tn.IQE,
     "PQE": tn.PQE,
@@ -93,7 +95,7 @@ def test_a_state_dict_without_a_gain_overrides_a_learned_one_and_is_overridden_i
     for name, (state, expected) in torch.load(FOLDER / "heads.pt", weights_only=True).items():
         head = scrambled(HEADS[name](), seed=1)
         learned, before = copy.deepcopy(head.state_dict()), outputs(name, head)
-        head.load_state_dict(state)
+        head.load_state_dict(dict(state) if "deep" in name else state)  # with no metadata too
         assert_close(outputs(name, head), expected, rtol=1e-5, atol=1e-5, msg=name)
         head.load_state_dict(learned)
         assert torch.equal(outputs(name, head), before)
@@ -104,6 +106,15 @@ def test_loading_other_parts_of_a_model_keeps_the_gain():
     model.head.output_gain = 5
     model.load_state_dict(model.encoder.state_dict(prefix="encoder."), strict=False)
     assert model.head.output_gain == pytest.approx(5)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_state_dict_that_comes_a_key_at_a_time_keeps_its_gain(assign):
+    make = partial(tn.MahalanobisNorm, 2) if assign else partial(tn.WideNorm, 2)
+    saved, head = scrambled(make()), make(device="meta" if assign else "cpu")
+    for key, value in saved.state_dict().items():
+        head.load_state_dict({key: value}, strict=False, assign=assign)
+    assert_close(head.state_dict(), saved.state_dict())
 
 
 def test_the_stored_gain_and_options():

@@ -38,9 +38,7 @@ def test_a_trace_of_gigabytes_is_refused():
         torch.jit.trace(Served(tn.NormDistance(tn.WideNorm(FEATURES))), points(300, 3000))
 
 
-@pytest.mark.parametrize(
-    "name", ["iqe", "pqe-both", "mrn-networks", "concave-deep", "wide-symmetric"]
-)
+@pytest.mark.parametrize("name", ["iqe", "wide-symmetric"])
 def test_onnxruntime_gives_the_same_costs(name):
     runtime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")

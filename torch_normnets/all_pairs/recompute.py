@@ -1,7 +1,7 @@
 """Differentiate a large table in bounded memory, by computing each piece again."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -34,8 +34,10 @@ def _weights_in_use(kernel: Kernel, points: Tensor) -> tuple[list[Tensor], list[
     held = {id(t): t for t in tensors_of(kernel.head) if t.requires_grad}
     aliases = {key: t.detach().requires_grad_() for key, t in held.items()}
     trial, sample = replica(kernel.head, lambda t: aliases.get(id(t), t)), points.detach()[:1, :2]
-    with _RandomState(points).replayed():
-        leaves = _leaves(kernel.on(trial).paired().block([sample], [sample]))
+    before = _RandomState(points)
+    leaves = _leaves(kernel.on(trial).paired().block([sample], [sample]))
+    if before.has_advanced():
+        before.restore()
     used = {key for key, alias in aliases.items() if leaves.pop(id(alias), None) is not None}
     # A parameter counts even if this trial missed it. Another tensor may be a stale result.
     return [t for key, t in held.items() if t.is_leaf or key in used], [*leaves.values()]
@@ -58,16 +60,26 @@ class _RandomState:
     """The state of torch's generators now, so that dropout can draw the same masks again."""
 
     def __init__(self, like: Tensor) -> None:
-        self._cpu, self._kind = torch.get_rng_state(), like.device.type
+        self._like, self._cpu = like.new_empty(0), torch.get_rng_state()
         self._devices, self._states = get_device_states(like)
+
+    def has_advanced(self) -> bool:
+        now = _RandomState(self._like)
+        return not all(map(torch.equal, [self._cpu, *self._states], [now._cpu, *now._states]))
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._cpu)
+        if self._devices:
+            set_device_states(self._devices, self._states, device_type=self._like.device.type)
 
     @contextmanager
     def replayed(self) -> Iterator[None]:
-        with torch.random.fork_rng(self._devices, device_type=self._kind):
-            torch.set_rng_state(self._cpu)
-            if self._devices:
-                set_device_states(self._devices, self._states, device_type=self._kind)
+        now = _RandomState(self._like)
+        self.restore()
+        try:
             yield
+        finally:
+            now.restore()
 
 
 class _Recompute(Function):
@@ -83,10 +95,13 @@ class _Recompute(Function):
     ) -> Tensor:
         # The head may hold other parameters by the backward pass, as after `functional_call`.
         ctx.kernel, ctx.plan, ctx.inputs = kernel.on(replica(kernel.head)), plan, inputs
-        ctx.held, ctx.random = tensors[inputs : inputs + held], _RandomState(tensors[0])
-        ctx.captured = tensors[inputs + held :]
+        ctx.held, ctx.captured = tensors[inputs : inputs + held], tensors[inputs + held :]
         ctx.save_for_backward(*tensors)
-        return fill(shape, plan, [tensor.detach() for tensor in tensors[:inputs]], kernel)
+        before = _RandomState(tensors[0])
+        table = fill(shape, plan, [tensor.detach() for tensor in tensors[:inputs]], kernel)
+        # The generators belong to all threads, so they are left alone unless the head draws.
+        ctx.replayed = before.replayed if before.has_advanced() else nullcontext
+        return table
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -99,7 +114,7 @@ class _Recompute(Function):
         weights = dict(zip(map(id, ctx.held), aliases[ctx.inputs :], strict=True))
         kernel = ctx.kernel.on(replica(ctx.kernel.head, lambda t: weights.get(id(t), t)))
         sums = _GradientSums(kernel, [*aliases, *ctx.captured], ctx.inputs, bool(ctx.captured))
-        with ctx.random.replayed(), own_precision(aliases[0]):
+        with ctx.replayed(), own_precision(aliases[0]):
             if is_batched(grad):  # such a Jacobian is larger than all that autograd would keep
                 sums.add_whole(ctx.plan, grad)
             else:

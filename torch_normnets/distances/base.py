@@ -42,9 +42,8 @@ class Distance(Head):
         >>> class Climb(Distance):
         ...     def components(self, x, y):
         ...         return (y - x).relu()
-        >>> Climb(1).pairwise(torch.tensor([[0.0], [2.0]]))
-        tensor([[0., 2.],
-                [0., 0.]])
+        >>> Climb(1).pairwise(torch.tensor([[0.0], [2.0]])).tolist()
+        [[0.0, 2.0], [0.0, 0.0]]
     """
 
     axioms = QUASIMETRIC

@@ -17,7 +17,8 @@ class IQE(Distance):
     """Each component is the length of the union of the intervals [xⱼ, max(xⱼ, yⱼ)] of its features.
 
     The intervals from x to z lie within those from x to y and from y to z together, which gives
-    the triangle inequality.
+    the triangle inequality. An interval that others cover gets no gradient, so give a table of free
+    embeddings a small start and a `component_size` of 1 to 4.
 
     Args:
         in_features: Size of the last axis of the inputs.
@@ -27,8 +28,9 @@ class IQE(Distance):
 
     Example:
         >>> d = IQE(3, pooling="sum")
-        >>> d(torch.tensor([0.0, 1.0, 5.0]), torch.tensor([2.0, 3.0, 4.0]))  # [0, 2] and [1, 3]
-        tensor(3.)
+        >>> x, y = torch.tensor([0.0, 1.0, 5.0]), torch.tensor([2.0, 3.0, 4.0])
+        >>> d(x, y).item()  # [0, 2] and [1, 3]
+        3.0
     """
 
     axioms = QUASIMETRIC | {"homogeneous"}

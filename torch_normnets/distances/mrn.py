@@ -15,8 +15,8 @@ class MRN(Distance):
     """‖f(x) − f(y)‖₂ + relu(maxⱼ(g(y) − g(x))ⱼ), averaged over `groups` slices of the features.
 
     By default f is the first half of a slice and g is the rest: your encoder plays the part of the
-    paper's two networks, and the head has no weights. Each term is a quasimetric for any f and g,
-    because the first is not squared.
+    paper's two networks, and the head learns only its gain. Each term is a quasimetric for any f
+    and g, because the first is not squared.
 
     Args:
         in_features: Size of the last axis of the inputs.
@@ -26,8 +26,8 @@ class MRN(Distance):
         symmetric: See `Distance`, also for `definite` and `learn_gain`.
 
     Example:
-        >>> MRN(4)(torch.zeros(4), torch.tensor([3.0, 4.0, -7.0, 2.0]))  # 5 + 2
-        tensor(7.)
+        >>> MRN(4)(torch.zeros(4), torch.tensor([3.0, 4.0, -7.0, 2.0])).item()  # 5 + 2
+        7.0
     """
 
     axioms = Distance.axioms | {"homogeneous"}

@@ -35,8 +35,8 @@ class Norm(Head):
         >>> class Uphill(Norm):
         ...     def components(self, z):
         ...         return z.relu()
-        >>> Uphill(2, components=2)(torch.tensor([[3.0, -1.0], [1.0, 1.0]]))
-        tensor([3., 2.])
+        >>> Uphill(2, components=2)(torch.tensor([[3.0, -1.0], [1.0, 1.0]])).tolist()
+        [3.0, 2.0]
     """
 
     axioms = SEMINORM

@@ -97,33 +97,34 @@ class Head(nn.Module):
             "symmetric": bool(self.symmetric),
         }
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"learn_gain": False} | state)  # a whole head, pickled in version 1
+        self._parameters.setdefault("gain_terms", None)
+
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any
     ) -> None:
-        is_saved = local_metadata.get("version") == 1 or any(
-            key.startswith(prefix) for key in state_dict
-        )
+        is_whole = stored.is_whole(self, state_dict, prefix, local_metadata)
         if type(self).get_extra_state is Head.get_extra_state:
-            key = prefix + "_extra_state"
+            key = prefix + stored.OPTIONS_KEY
             options = state_dict.setdefault(key, self.get_extra_state())
             stored.check_options(self._formula_options(), options, type(self).__name__, key)
         if self._takes_gain():
-            self._match_saved_gain(state_dict, prefix + "gain_terms", is_saved)
+            self._match_saved_gain(state_dict, prefix + "gain_terms", is_whole)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
 
-    def _match_saved_gain(self, state_dict: dict[str, Any], key: str, is_saved: bool) -> None:
+    def _match_saved_gain(self, state_dict: dict[str, Any], key: str, is_whole: bool) -> None:
         """A head that was saved without a gain goes on without one.
 
         Then the optimizer that Lightning builds next has the parameters of the saved optimizer.
         """
         terms = self.gain_terms
-        if key in state_dict:
-            if terms is None:
-                like = next(self.parameters(), state_dict[key])
-                self.gain_terms = nn.Parameter(like.new_zeros(gain.TERMS))
-        elif terms is None:
-            pass
-        elif not is_saved:  # the state dict is for other parts of the model
+        if key in state_dict and terms is None:
+            like = next(self.parameters(), state_dict[key])
+            self.gain_terms = nn.Parameter(like.new_zeros(gain.TERMS))
+        if key in state_dict or terms is None:
+            return
+        if not is_whole:
             state_dict[key] = terms
         elif type(terms.data) is Tensor:
             self.gain_terms = None
@@ -131,8 +132,9 @@ class Head(nn.Module):
             state_dict[key] = torch.zeros_like(terms)
 
     def _takes_gain(self) -> bool:
-        """A head with no `components` writes its own `forward`, and would leave a gain unused."""
-        return self.learn_gain and sum("components" in vars(cls) for cls in type(self).__mro__) > 1
+        """A formula that is written in `forward` may leave a gain unused, which DDP refuses."""
+        writers: list[Any] = [cls for cls in type(self).__mro__ if "components" in vars(cls)]
+        return self.learn_gain and len(writers) > 1 and writers[0].forward is writers[-1].forward
 
     def _gain_holder(self) -> "Head":
         return self

@@ -1,10 +1,14 @@
-"""The options that a head's state dict records, since its weights fit other formulas too."""
+"""What a state dict says of the head that saved it, whose weights fit other formulas too."""
 
 import json
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from torch_normnets.norms.gain import is_gain
+
+OPTIONS_KEY = "_extra_state"
 
 
 def encoded(options: dict[str, Any]) -> Tensor:
@@ -32,3 +36,15 @@ def check_options(options: dict[str, Any], stored: Tensor, head: str, key: str) 
             f"This state dict is from a head with {theirs}, but this {head} has {ours}, so its "
             f"distances would differ. {cure}"
         )
+
+
+def is_whole(head: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> bool:
+    """Whether `state` is all that a head saved, and not a shard or some other part of a model."""
+    if metadata.get("version") == 1:
+        return True
+    keys = [prefix + name for name, p in head.named_parameters() if not is_gain(p)]
+    # Some loaders assign one key at a time to a model on the meta device.
+    is_streamed = metadata.get("assign_to_params_buffers") and "version" not in metadata
+    if is_streamed and any(is_gain(p) and not p.is_meta for p in head.parameters()):
+        return False
+    return all(key in state for key in keys or [prefix + OPTIONS_KEY])

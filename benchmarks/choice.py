@@ -128,6 +128,21 @@ def hierarchy(make: Make, features: int, steps: int, vectors: Tensor, links: Ten
     return 100 * ((precision * hits).sum(1) / hits.sum(1)).mean().item()
 
 
+def iqe_starts(steps: int) -> None:
+    """Why `IQE` stalls on free embeddings: few of a component's features have a gradient."""
+    columns = ("features with a gradient", "error from torch's start", "from 100 times smaller")
+    table("graph, F=128: IQE by the size of its components", "size", *columns)
+    for size in (16, 4, 1):
+        make = partial(tn.IQE, component_size=size)
+        torch.manual_seed(0)
+        x, y = torch.randn(2, 256, 128).unbind()
+        (grad,) = torch.autograd.grad(make(128)(x, y.requires_grad_()).sum(), y)
+        errors = [
+            (torch.manual_seed(0), free_embeddings(make, 128, steps, s))[1] for s in (1, 0.01)
+        ]
+        row(size, f"{(grad != 0).float().mean():.0%}", *(f"{error:.0f}%" for error in errors))
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     tasks: dict[str, tuple[str, Callable[..., float]]] = {
         "regression": ("squared error over variance, %", regression),
@@ -136,7 +151,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "hierarchy": ("mean average precision, %", hierarchy),
     }
     options = parser(__doc__)
-    options.add_argument("--tasks", nargs="+", choices=tasks, default=tasks)
+    options.add_argument("--tasks", nargs="*", choices=tasks, default=tasks)
     options.add_argument("--wordnet", type=Path, help="WordNet 3.0's data.noun")
     args = options.parse_args(argv)
     peers = units.theirs(peer("torchqmet"))
@@ -155,6 +170,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for label, make in heads.items():
             scores = [(torch.manual_seed(0), task(make, width, steps))[1] for width in widths]
             row(label, *(f"{score:.3g}" for score in scores))
+    iqe_starts(steps)
 
 
 if __name__ == "__main__":

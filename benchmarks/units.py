@@ -36,7 +36,7 @@ def tariffs(x: Tensor, y: Tensor) -> Tensor:
 
 
 PROBLEMS = {"hills": (4, hills), "machines": (6, machines), "tariffs": (8, tariffs)}
-"""The gain was tuned on the first alone."""
+"""The gain's form and speed were tried out on the first."""
 
 OURS: dict[str, Make] = {
     "IQE": tn.IQE,
@@ -94,9 +94,36 @@ def error(
         return (loss(slice(-HELD_OUT, None)) / cost.var()).item()
 
 
+def other_optimizers(names: Sequence[str], steps: int, device: str) -> None:
+    """The same loss under plain SGD, and under Adam at higher rates."""
+    momentum = partial(torch.optim.SGD, momentum=0.9)
+    settings = {
+        "SGD 1e-2, unit 1": (partial(momentum, lr=1e-2), 1),
+        "SGD 1e-3, unit 20": (partial(momentum, lr=1e-3), 20),
+        "SGD 1e-6, unit 1,000": (partial(momentum, lr=1e-6), 1000),
+        "Adam 1e-2, unit 20": (partial(torch.optim.Adam, lr=1e-2), 20),
+        "Adam 3e-2, unit 20": (partial(torch.optim.Adam, lr=3e-2), 20),
+    }
+    table("tariffs: the same error, and in brackets with the gain frozen", "head", *settings)
+    for name in names:
+        cells = []
+        for optimizer, unit in settings.values():
+            run = partial(error, problem="tariffs", unit=unit, steps=steps, device=device)
+            learned = run(OURS[name], optimizer=optimizer)
+            frozen = run(partial(with_frozen_gain, OURS[name]), optimizer=optimizer)
+            cells.append(f"{learned:.2f} ({frozen:.2f})")
+        row(name, *cells)
+
+
+def with_frozen_gain(make: Make, features: int) -> nn.Module:
+    head = make(features)
+    getattr(head, "norm", head).gain_terms.requires_grad_(False)
+    return head
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     options = parser(__doc__)
-    options.add_argument("--problems", nargs="+", choices=PROBLEMS, default=PROBLEMS)
+    options.add_argument("--problems", nargs="*", choices=PROBLEMS, default=PROBLEMS)
     options.add_argument("--heads", nargs="+", choices=OURS, default=OURS)
     options.add_argument("--seed", type=int, default=0)
     args = options.parse_args(argv)
@@ -114,6 +141,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 ratios += [a / b for a, b in zip(ours, others, strict=True)]
                 cells = [f"{cell} ({b:.4f})" for cell, b in zip(cells, others, strict=True)]
             row(name, *cells, f"{max(ours) / min(ours):.1f}x")
+    other_optimizers([n for n in args.heads if n in ("IQE", "PQE", "Deep")], steps, args.device)
     if ratios:
         print(
             f"\nOur error over torchqmet's: {geometric_mean(ratios):.2f} in the geometric mean, "

@@ -50,7 +50,8 @@ def make_world(rooms: int, seed: int, room_size: int = 4) -> Tensor:
 class QuasimetricRL(L.LightningModule):
     def __init__(self, states: int, horizon: float) -> None:
         super().__init__()
-        self.encoder, self.distance = nn.Embedding(states, 256), IQE(256, component_size=1)
+        self.encoder = nn.Embedding(states, 256)
+        self.distance = IQE(256, component_size=1, learn_gain=False)  # a step sets the unit
         nn.init.normal_(self.encoder.weight, std=0.1)
         self.step_cost = LagrangeConstraint(max_value=EPSILON**2)
         self.horizon = horizon

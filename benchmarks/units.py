@@ -141,7 +141,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 ratios += [a / b for a, b in zip(ours, others, strict=True)]
                 cells = [f"{cell} ({b:.4f})" for cell, b in zip(cells, others, strict=True)]
             row(name, *cells, f"{max(ours) / min(ours):.1f}x")
-    other_optimizers([n for n in args.heads if n in ("IQE", "PQE", "Deep")], steps, args.device)
+    other_optimizers([n for n in args.heads if n in ("IQE", "PQE")], steps, args.device)
     if ratios:
         print(
             f"\nOur error over torchqmet's: {geometric_mean(ratios):.2f} in the geometric mean, "

@@ -55,7 +55,7 @@ class CellStore:
 
     def __init__(self, like: Tensor, cells: int) -> None:
         """`like` is a part of them."""
-        axes = sorted(range(1, like.ndim), key=lambda axis: -like.stride(axis))
+        axes = sorted(range(1, like.ndim), key=lambda axis: -like.stride()[axis])
         self._shape = [cells * FAN_OUT if axis == 1 else like.shape[axis] for axis in axes]
         self._undo = [0, *(1 + axes.index(axis) for axis in range(1, like.ndim))]
         self._point_axis, self.point_width = axes.index(1), like[0, 0].numel()

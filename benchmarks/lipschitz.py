@@ -115,7 +115,7 @@ def step_times(widths: Sequence[int], warm_up: int, device: str) -> None:
         steps = [mlp(method, width, device)[1] for method in methods]
         for step in steps[:-1] * warm_up:  # until the limit binds
             step()
-        times = race(*steps[:-1], seconds=0.1 * warm_up) + race(steps[-1])
+        times = race(*steps[:-1], seconds=0.2 * warm_up) + race(steps[-1])
         row(width, *map(ms, times), f"{times[2] / times[1]:.2f}")
 
 

@@ -266,7 +266,7 @@ def test_the_start_outlives_a_new_limit_a_copy_and_a_plain_loop(make):
 @pytest.mark.parametrize("make", [MaxNorm, Lipschitz, NormBudget])
 def test_a_plain_loop_resumes_under_a_limit_that_excludes_the_start(make, loads_weights_first):
     def run(saved=None):
-        model = nn.Linear(150, 140)
+        model = nn.Linear(180, 170)
         if saved and loads_weights_first:
             model.load_state_dict(saved[0])
         handle = make(0.5, relative=True).attach(model, optimizer := sgd(model))

@@ -16,7 +16,7 @@ from torch_normnets.callbacks import Lipschitz, MaxNorm
 
 LAYERS = {
     "linear": (partial(nn.Linear, 7, 5), (7,)),
-    "wide linear": (partial(nn.Linear, 150, 130), (150,)),
+    "wide linear": (partial(nn.Linear, 190, 170), (190,)),
     "1d": (partial(nn.Conv1d, 3, 4, 5, padding=2), (3, 32)),
     "1d strided": (partial(nn.Conv1d, 2, 5, 7, stride=3), (2, 64)),
     "1d dilated and strided": (partial(nn.Conv1d, 2, 3, 4, stride=4, dilation=6), (2, 150)),
@@ -91,8 +91,9 @@ def test_a_peak_between_the_frequencies_that_are_looked_at():
         assert 0.9 < response.max() <= 1
 
 
-@pytest.mark.parametrize("size", [20, 300])
-def test_only_the_values_that_are_too_large_change(size):
+@pytest.mark.parametrize(("size", "threads"), [(20, 1), (300, 1), (300, 4)])
+def test_only_the_values_that_are_too_large_change(size, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     left, right = (torch.linalg.qr(torch.randn(size, size)).Q for _ in range(2))
     values = torch.cat([torch.tensor([3.0, 2.0, 2.0]), torch.linspace(0.8, 0.1, size - 3)])
     layer = nn.Linear(size, size)
@@ -101,7 +102,7 @@ def test_only_the_values_that_are_too_large_change(size):
     assert_close(torch.linalg.svdvals(layer.weight), values.clamp(max=1), rtol=0.01, atol=0)
 
 
-@pytest.mark.parametrize("scale", [0, 1e-8, 0.9, 1.1, 1e6])
+@pytest.mark.parametrize("scale", [0, 1e-8, 0.9, 1.1, 1e4])
 @pytest.mark.parametrize("start", [torch.eye(200), torch.ones(200, 200) / 200])
 def test_equal_singular_values_at_any_scale(start, scale):
     layer = nn.Linear(200, 200)

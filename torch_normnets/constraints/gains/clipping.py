@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_normnets.constraints.gains.lanczos import Triplets, is_exact, largest_triplets
+from torch_normnets.constraints.gains.lanczos import Run, Triplets, largest_triplets
 from torch_normnets.constraints.gains.maps import LinearMap
 
 _AIM = 0.995
@@ -18,17 +18,17 @@ _MOST_ROUNDS = 3
 
 
 class _Plan(NamedTuple):
-    search: tuple[int, int]
-    """The width and depth of the Lanczos run that finds values to clip."""
-    check: tuple[int, int]
-    """The same for the run that measures the largest."""
+    search: Run
+    """Finds values to clip."""
+    check: Run
+    """Measures the largest."""
     again_above: float
     """One round of clipping does not remove a larger ratio to the limit."""
 
 
-_MATRIX = _Plan((16, 4), (2, 14), 1.5)
+_MATRIX = _Plan(Run(12, 3, 160), Run(1, 18, 160), 1.5)
 # Nearby frequencies are alike, so each is a further start, and one vector for each will do.
-_CONVOLUTION = _Plan((1, 10), (1, 10), 1.02)
+_CONVOLUTION = _Plan(Run(1, 10, 10), Run(1, 10, 10), 1.02)
 
 
 def gains(form: LinearMap, kernel: Tensor, generator: torch.Generator) -> Tensor:
@@ -43,7 +43,7 @@ def clip_(
     """Bring each piece within its limit, and say whether any was not. `free` masks the entries."""
     plan, on_grid = _plan(form), limits / form.allowance
     is_matrix = not form.has_frequencies and free is None
-    is_search_exact = is_exact(min(kernel.shape[-2:]), *plan.search)
+    is_search_exact = min(kernel.shape[-2:]) <= plan.search.exact_up_to
     clipped = torch.zeros_like(limits, dtype=torch.bool)
     for _ in range(_MOST_ROUNDS):
         left, values, right = _triplets(form, kernel, plan.search, generator)
@@ -86,10 +86,8 @@ def _plan(form: LinearMap) -> _Plan:
     return _CONVOLUTION if form.has_frequencies else _MATRIX
 
 
-def _triplets(
-    form: LinearMap, kernel: Tensor, run: tuple[int, int], generator: torch.Generator
-) -> Triplets:
+def _triplets(form: LinearMap, kernel: Tensor, run: Run, generator: torch.Generator) -> Triplets:
     """`[frequencies, pieces, ...]`."""
     matrices = form.matrices(kernel)
-    found = largest_triplets(matrices.flatten(0, 1), *run, generator)
+    found = largest_triplets(matrices.flatten(0, 1), run, generator)
     return Triplets(*(x.unflatten(0, matrices.shape[:2]) for x in found))

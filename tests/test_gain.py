@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+import transformers
 from lightning.pytorch import LightningModule
 from torch import nn
 from torch.testing import assert_close
@@ -125,6 +126,33 @@ def test_the_stored_gain_and_options():
     assert_close(head.pairwise(*POINTS), expected)
     with pytest.raises(RuntimeError, match="symmetric=True"):
         tn.IQE(FEATURES, component_size=4).load_state_dict(state)
+
+
+def test_a_rate_that_is_too_high_for_the_gain_is_named():
+    with pytest.warns(UserWarning, match="gain changed 17.8-fold.*learn_gain=False"):
+        units.error(tn.PQE, "hills", 1, steps=2, optimizer=partial(torch.optim.Adam, lr=0.03))
+
+
+def test_from_pretrained_with_and_without_a_saved_gain(monkeypatch):
+    class WithHead(transformers.GPT2Model):
+        learn_gain = False
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.head = tn.IQE(4, learn_gain=self.learn_gain)
+            self.post_init()
+
+    config = transformers.GPT2Config(n_layer=1, n_embd=4, n_head=1, vocab_size=9, n_positions=4)
+    old = WithHead(config)
+    weights = {key: x for key, x in old.state_dict().items() if "extra_state" not in key}
+    old.save_pretrained("old", state_dict=weights)
+    WithHead.learn_gain, x = True, torch.randn(5, 4)
+    monkeypatch.setattr(torch, "empty_like", partial(torch.full_like, fill_value=7))
+    model = WithHead.from_pretrained("old")
+    assert torch.equal(model.head.pairwise(x), old.head.pairwise(x))
+    model.head.output_gain = 3
+    model.save_pretrained("new")
+    assert WithHead.from_pretrained("new").head.output_gain == pytest.approx(3)
 
 
 class OwnModule(LightningModule):

@@ -8,6 +8,7 @@ gradient down would make that gradient false.
 """
 
 import math
+import warnings
 
 import torch
 from torch import Tensor, nn
@@ -41,6 +42,31 @@ def set_gain(terms: Tensor, value: float) -> None:
             f"{math.exp(_LOG_LIMIT):.1g}, but got {value:g}. Rescale the costs."
         )
     terms.fill_(log / _SPEED)
+
+
+class StepWatch:
+    """A hook for the first backward passes, which warns of a rate that the gain cannot bear."""
+
+    def __init__(self) -> None:
+        self._passes, self._last = 0, math.nan
+
+    def __call__(self, terms: Tensor) -> None:
+        self._passes += 1
+        is_plain = type(terms) is nn.Parameter and not terms.is_meta
+        if self._passes > 32 or not is_plain:
+            return
+        if terms.is_cuda and torch.cuda.is_current_stream_capturing():
+            return
+        now = gain_of(terms.detach()).log().item()
+        if abs(now - self._last) > 2:
+            self._passes = 32
+            warnings.warn(
+                f"A head's gain changed {math.exp(abs(now - self._last)):.3g}-fold in one step, so "
+                "it may overshoot and collapse to zero. Give the head a lower rate (for Adam, at "
+                "most 0.01) in a parameter group of its own, or pass learn_gain=False.",
+                stacklevel=1,
+            )
+        self._last = now
 
 
 def is_gain(parameter: Tensor) -> bool:

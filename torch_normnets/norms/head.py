@@ -83,6 +83,14 @@ class Head(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.in_features}, symmetric={self.symmetric}, definite={self.definite}"
 
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name == "gain_terms" and param is not None:
+            if stored.is_filling_missing_keys():
+                param.detach().zero_()
+            if param.requires_grad:
+                param.register_post_accumulate_grad_hook(gain.StepWatch())
+        super().register_parameter(name, param)
+
     def get_extra_state(self) -> Any:
         return stored.encoded(self._formula_options())
 

@@ -1,6 +1,9 @@
 """What a state dict says of the head that saved it, whose weights fit other formulas too."""
 
 import json
+import sys
+import traceback
+from itertools import islice
 from typing import Any
 
 import torch
@@ -48,3 +51,9 @@ def is_whole(head: nn.Module, state: dict[str, Any], prefix: str, metadata: dict
     if is_streamed and any(is_gain(p) and not p.is_meta for p in head.parameters()):
         return False
     return all(key in state for key in keys or [prefix + OPTIONS_KEY])
+
+
+def is_filling_missing_keys() -> bool:
+    """Hugging Face's `from_pretrained` assigns uninitialised memory for a key that a file lacks."""
+    frames = islice(traceback.walk_stack(sys._getframe()), 8)
+    return any(frame.f_code.co_name.startswith("_move_missing_keys") for frame, _ in frames)

@@ -3,6 +3,9 @@
 NAMES = (
     "distances",
     "heads",
+    "units",
+    "choice",
+    "index",
     "projection",
     "lipschitz",
     "architectures",
@@ -12,4 +15,5 @@ NAMES = (
     "lagrange",
     "hulls",
     "graphs",
+    "tables",
 )

@@ -7,6 +7,7 @@ from types import ModuleType
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 import torch_normnets as tn
 from benchmarks import torchqmet_twins as twins
@@ -100,9 +101,12 @@ def compiled(torchqmet: ModuleType | None, names: Sequence[str], size: int, devi
         row(name, *map(ms, race(*jobs)))
 
 
-def training_pass(name: str, size: int, use_peer: bool) -> Callable[[], None]:
+def training_pass(name: str, size: int, way: str) -> Callable[[], None]:
     head = twins.ours(name, 128)
-    call = blocked(twins.theirs(peer("torchqmet"), name, head), 8) if use_peer else head.pairwise
+    call = head.pairwise
+    if way != "ours":
+        twin = twins.theirs(peer("torchqmet"), name, head)
+        call = blocked(partial(checkpoint, twin, use_reentrant=way == "reentrant"), 8)
     x, y = torch.randn(2, size, 128)
     job(call, x[:8], y[:8], backward=True)()
     return job(call, x, y, backward=True)
@@ -110,11 +114,12 @@ def training_pass(name: str, size: int, use_peer: bool) -> Callable[[], None]:
 
 def memory(torchqmet: ModuleType | None, names: Sequence[str], size: int) -> None:
     title = f"All pairs, forward and backward, F=128, N={size}: peak memory on the CPU"
-    table(title, "head", "ours", "torchqmet", "saving")
+    table(title, "head", "ours", "torchqmet with `torch.utils.checkpoint`", "saving")
     for name in names:
-        peaks = [peak_megabytes(training_pass, name, size, False)]
+        peaks = [peak_megabytes(training_pass, name, size, "ours")]
         if torchqmet:
-            peaks.append(peak_megabytes(training_pass, name, size, True))
+            ways = ("reentrant", "not reentrant")  # the better of checkpoint's two forms
+            peaks.append(min(peak_megabytes(training_pass, name, size, way) for way in ways))
         row(name, *(f"{peak:,.0f} MB" for peak in peaks), ratio(peaks))
 
 
@@ -166,7 +171,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "paired": partial(speed, torchqmet, names, batches, "Paired, with backward", device),
         "mahalanobis": partial(mahalanobis, grid, device),
         "memory": partial(memory, torchqmet, names, 1024 // small),
-        "topk": partial(nearest, names, 1000 // small, 100_000 // small, device),
+        "topk": partial(nearest, names, 200 // small, 100_000 // small, device),
         "compile": partial(compiled, torchqmet, names, 512 // small, device),
     }
     for part in args.parts:

@@ -1,12 +1,13 @@
-"""Random hulls: the Polyhedral Norm under `fit_norm`, beside the best of torchqmet."""
+"""Random hulls: our norms trained by gradient alone, beside the best of torchqmet."""
 
 import copy
+import math
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
 from types import ModuleType
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -15,141 +16,139 @@ from benchmarks.timing import geometric_mean, parser, peer, row, table
 from examples.hull_study import hull, mse
 from torch_normnets import DeepNorm, PolyhedralNorm, WideNorm
 from torch_normnets.datamodules import HullDataModule
-from torch_normnets.tasks import fit_norm
+from torch_normnets.tasks import fit_norm, fit_polytope
+from torch_normnets.tasks.hulls import recipe
+from torch_normnets.tasks.hulls.smoothing import soft_maximum
+from torch_normnets.tasks.hulls.whitening import whitening
 
-TUNING_SEEDS = (100, 101, 102)
+TUNING_SEEDS, FIRST_SEED = (100, 101, 102), 200
+CASES = [  # shape, training points, dimensions, noise, hulls
+    ("asymmetric", 128, 2, 0.0, 20),
+    ("symmetric", 128, 2, 0.0, 20),
+    ("asymmetric", 16, 2, 0.0, 10),
+    ("asymmetric", 128, 2, 0.02, 10),
+    ("asymmetric", 128, 5, 0.0, 10),
+    ("asymmetric", 128, 8, 0.0, 5),
+]
 Fit = Callable[[HullDataModule], nn.Module]
 
 
 class AsNorm(nn.Module):
-    def __init__(self, distance: nn.Module) -> None:
+    """A distance from the origin, on inputs that are whitened as ours are."""
+
+    def __init__(self, distance: nn.Module, x: Tensor) -> None:
         super().__init__()
         self.distance = distance
+        self.register_buffer("whitening", whitening(x).matrix)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.distance(x, torch.zeros_like(x))
+        return self.distance(x @ self.whitening, torch.zeros_like(x))
 
 
 def fit_peer(
-    make: Callable[[int], nn.Module], lr: float, steps: int, device: str, data: HullDataModule
+    make: Callable[[int], nn.Module],
+    lr: float,
+    steps: int,
+    device: str,
+    data: HullDataModule,
+    is_soft: bool = False,
 ) -> nn.Module:
     """Adam with a cosine schedule, then L-BFGS if that lowers the training error."""
-    head = AsNorm(make(data.dim)).to(device, torch.float64)
+    head = AsNorm(make(data.dim), data.train[0]).to(device, torch.float64)
     x, target = (part.to(device) for part in data.train)
     adam = torch.optim.Adam(head.parameters(), lr, betas=(0.9, 0.99), foreach=True)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, steps)
 
     def closure() -> Tensor:
         head.zero_grad()
-        loss = 1e4 * (head(x) - target).square().mean()
+        loss = 1e8 * (head(x) - target).square().mean()
         loss.backward()
         return loss
 
-    for _ in range(steps):
-        adam.step(closure)
-        schedule.step()
+    def soften(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        return soft_maximum(inputs[0], progress) if is_soft else output
+
+    with head.distance.reduction.register_forward_hook(soften):
+        for step in range(steps):
+            progress = step / steps
+            adam.param_groups[0]["lr"] = lr * (1 + math.cos(math.pi * progress)) / 2
+            adam.step(closure)
     loss, unpolished = closure(), copy.deepcopy(head)
-    options = {"max_iter": steps // 10, "history_size": 20, "line_search_fn": "strong_wolfe"}
+    options = {"max_iter": steps // 2, "history_size": 20, "line_search_fn": "strong_wolfe"}
     torch.optim.LBFGS(head.parameters(), **options).step(closure)
     return head if closure() < loss else unpolished
 
 
-def peer_fits(torchqmet: ModuleType, shape: str, steps: int, device: str) -> dict[str, Fit]:
-    fits = {}
-    kinds = {"Deep": (torchqmet.DeepNorm, 64), "Wide": (torchqmet.WideNorm, 32, 4)}
-    symmetries = (False, True) if shape == "symmetric" else (False,)
-    for (name, (kind, *sizes)), symmetric, lr in product(
-        kinds.items(), symmetries, (3e-3, 1e-2, 3e-2)
-    ):
-
-        def make(
-            dim: int, kind: type = kind, sizes: list = sizes, symmetric: bool = symmetric
-        ) -> nn.Module:
-            return kind(dim, *sizes, symmetric=symmetric, transforms=())
-
-        fits[f"{name}{' symmetric' * symmetric}, {lr:g}"] = partial(
-            fit_peer, make, lr, steps, device
-        )
-    return fits
+def peer_fits(torchqmet: ModuleType, shape: str, steps: int, device: str) -> list[dict[str, Fit]]:
+    """Its own heads, and a Deep Norm of one layer, which is a polytope, under our soft maximum."""
+    options = {"transforms": (), "symmetric": shape == "symmetric"}
+    heads = {
+        "Deep": lambda dim: torchqmet.DeepNorm(dim, 64, transforms=()),
+        "Wide": lambda dim: torchqmet.WideNorm(dim, 32, 4, **options),
+        "polytope": lambda dim: torchqmet.DeepNorm(
+            dim, 64, num_layers=1, reduction="max", transforms=()
+        ),
+    }
+    fit = partial(partial, fit_peer)
+    plain = {
+        f"{name}, {lr:g}": fit(make, lr, steps, device)
+        for (name, make), lr in product(heads.items(), (1e-2, 3e-2))
+    }
+    soft = {
+        f"{lr:g}": fit(heads["polytope"], lr, steps, device, is_soft=True) for lr in (0.02, 0.05)
+    }
+    return [plain, soft]
 
 
 def fit_ours(
     make: Callable[..., nn.Module], steps: int | None, device: str, data: HullDataModule
 ) -> nn.Module:
-    return fit_norm(make(data.dim, device=device, dtype=torch.float64), *data.train, steps=steps)
+    head = make(data.dim, device=device, dtype=torch.float64)
+    return fit_norm(head, *data.train, steps=steps, polytopes=False)
 
 
-def score(fit: Fit, hulls: Sequence[HullDataModule]) -> tuple[float, float, float]:
-    """The median test error, the median time and the mean test error."""
-    errors, times = [], []
+def errors(fit: Fit, hulls: Sequence[HullDataModule], split: str = "test") -> list[float]:
+    found = []
     for data in hulls:
         torch.manual_seed(data.seed)
-        start, head = time.perf_counter(), fit(data)
-        times.append(time.perf_counter() - start)
-        errors.append(mse(head, data.test[0]))
-    return statistics.median(errors), statistics.median(times), statistics.fmean(errors)
+        found.append(mse(fit(data), getattr(data, split)[0]))
+    return found
 
 
-def floor(data: HullDataModule) -> float:
-    """The error of the true hull without the facets that no training point touches."""
-    facets = data.hull.facets
-    touched = facets[(data.train[0] @ facets.T).argmax(1).unique()]
-    return ((data.test[0] @ touched.T).amax(1) - 1).square().mean().item()
+def best(fits: dict[str, Fit], tuning: Sequence[HullDataModule], hulls: Sequence) -> str:
+    """The fit that does best on the validation points of other hulls, and how it does on these."""
+    floored = {name: [e + 1e-7 for e in errors(fit, tuning, "val")] for name, fit in fits.items()}
+    name = min(fits, key=lambda name: geometric_mean(floored[name]))
+    return f"{summary(errors(fits[name], hulls))} ({name})"
 
 
-def best_of_peer(
-    fits: dict[str, Fit], make: Callable[[int], HullDataModule], seeds: range, tuning: Sequence[int]
-) -> tuple[str, float, float, float]:
-    """Its two best settings on other hulls both run on these, and the better one counts."""
-    trials = {
-        name: geometric_mean(mse(fit(data), data.val[0]) for data in map(make, tuning))
-        for name, fit in fits.items()
-    }
-    finalists = sorted(trials, key=trials.__getitem__)[:2]
-    results = [(name, *score(fits[name], [*map(make, seeds)])) for name in finalists]
-    return min(results, key=lambda result: result[1])
+def summary(found: Sequence[float]) -> str:
+    return " / ".join(f"{f(found):.1e}" for f in (statistics.median, statistics.fmean, max))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = parser(__doc__).parse_args(argv)
+    options = parser(__doc__)
+    options.add_argument("--cases", type=int, nargs="+", default=range(len(CASES)))
+    args = options.parse_args(argv)
     torch.set_num_threads(1)
-    torchqmet, steps, peer_steps = peer("torchqmet"), *((5, 10) if args.quick else (None, 1000))
-    flat = [
-        (shape, size, 2, 0.0, 20) for size in (128, 16) for shape in ("symmetric", "asymmetric")
-    ]
-    other = [("asymmetric", 128, dim, 0.0, 5) for dim in (3, 5, 8)]
-    other.append(("asymmetric", 128, 2, 0.02, 5))
-    ours = {
-        "Polyhedral": PolyhedralNorm,
-        "Deep": DeepNorm,
-        "Wide": partial(WideNorm, component_size=4),
-    }
-    columns = (
-        "hulls",
-        "floor",
-        *ours,
-        "torchqmet's best",
-        "its setting",
-        "time: Polyhedral, torchqmet",
-    )
-    table("Median (mean) test MSE at level 1", "shape, k, dim, noise", *columns)
-    for case in [("asymmetric", 16, 2, 0.0, 1)] if args.quick else flat + other:
+    torchqmet, steps, peer_steps = peer("torchqmet"), *((5, 10) if args.quick else (None, 600))
+    heads = {"Polyhedral": PolyhedralNorm, "Deep": DeepNorm}
+    heads["Wide"] = partial(WideNorm, component_size=8)
+    ours = {name: partial(fit_ours, make, steps, args.device) for name, make in heads.items()}
+    columns = "ours", "torchqmet", "torchqmet with our soft maximum", "polytope search"
+    table("Test MSE: median / mean / worst", "shape, k, dim, noise", "hulls", *columns)
+    for case in [("asymmetric", 16, 2, 0.0, 1)] if args.quick else [CASES[i] for i in args.cases]:
         shape, size, dim, noise, count = case
         make = partial(hull, shape, size, dim=dim, noise=noise)
-        seeds = range(40, 40 + count)
-        hulls = [make(seed) for seed in seeds]
-        heads = list(ours.values())[: 1 if case in flat else None]
-        results = [score(partial(fit_ours, head, steps, args.device), hulls) for head in heads]
-        cells = [f"{error:.1e} ({mean:.0e})" for error, _, mean in results]
-        cells += [""] * (len(ours) - len(heads))
-        theirs = ["", "", f"{results[0][1]:.2f} s"]
-        if torchqmet:
-            fits = peer_fits(torchqmet, shape, peer_steps, args.device)
-            tuning = TUNING_SEEDS[: 1 + count // 10]
-            name, error, seconds, mean = best_of_peer(fits, make, seeds, tuning)
-            theirs = [f"{error:.1e} ({mean:.0e})", name, f"{theirs[2]}, {seconds:.2f} s"]
-        least = f"{statistics.median(map(floor, hulls)):.1e}"
-        row(f"{shape}, {size}, {dim}, {noise:g}", count, least, *cells, *theirs)
+        tuning = [make(seed) for seed in TUNING_SEEDS[:count]]
+        hulls = [make(FIRST_SEED + i) for i in range(count)]
+        peers = peer_fits(torchqmet, shape, peer_steps, args.device) if torchqmet else []
+        cells = [best(fits, tuning, hulls) for fits in (ours, *peers)] + [""] * (2 - len(peers))
+        search = partial(errors, lambda data: fit_polytope(*data.train), hulls)
+        cells.append(summary(search()))
+        if size == 16:
+            with mock.patch.object(recipe, "SPLINE_DIM", 0):
+                cells[-1] += f"; without its spline {summary(search())}"
+        row(f"{shape}, {size}, {dim}, {noise:g}", count, *cells)
 
 
 if __name__ == "__main__":

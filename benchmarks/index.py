@@ -12,7 +12,7 @@ from benchmarks import wordnet
 from benchmarks.timing import ms, once, parser, race, ratio, row, table
 from benchmarks.torchqmet_twins import HEADS, ours
 
-FEATURES, BATCH = 128, 200
+FEATURES, BATCH = 128, 64
 
 
 def encoded(dimensions: int | None, count: int) -> Tensor:

@@ -8,20 +8,42 @@ from pathlib import Path
 MODULES = ("", ".baselines", ".constraints", ".callbacks", ".datamodules", ".tasks", ".diagnostics")
 PAGE = Path(__file__).with_name("api.md")
 MEMBERS = {
-    "Norm": ("guarantees", "embed", "components"),
-    "Distance": ("guarantees", "forward", "pairwise", "topk", "embed", "components"),
+    "Norm": ("guarantees", "output_gain", "embed", "components"),
+    "Distance": (
+        "guarantees",
+        "output_gain",
+        "forward",
+        "pairwise",
+        "topk",
+        "index",
+        "embed",
+        "components",
+    ),
+    "Index": ("topk", "state_dict", "load_state_dict", "from_state_dict"),
     "AxiomReport": ("ok",),
     "ConcaveDistance": ("lines",),
     "ConstraintSet": ("project", "violation"),
     "LagrangeConstraint": ("forward", "step", "discard", "multiplier", "violation", "satisfied"),
     "Handle": ("remove", "curves", "state_dict", "load_state_dict"),
+    "Lipschitz": ("max_value",),
     "MaxNorm": ("max_value", "attach"),
     "NormBudget": ("max_value", "multiplier", "violation", "satisfied"),
     "NormPenalty": ("strength",),
     "Projection": ("onto",),
     "HullDataModule": ("true_norm",),
-    "GraphDataModule": ("from_csv", "node_index", "distance"),
-    "GraphDistance": ("forward", "from_state_dict"),
+    "GraphDataModule": ("from_csv", "from_edges", "from_networkx", "node_index", "distance"),
+    "GraphDistance": (
+        "distance",
+        "forward",
+        "pairwise",
+        "topk",
+        "node_index",
+        "labels",
+        "report",
+        "as_lower_bound",
+        "from_state_dict",
+        "load_from_checkpoint",
+    ),
 }
 
 
@@ -32,7 +54,9 @@ def call(name: str, thing: object) -> str:
     kept = [
         p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"
     ]
-    if inspect.isclass(thing) and (thing.__init__ is object.__init__ or name == "Handle"):
+    if inspect.isclass(thing) and (
+        thing.__init__ is object.__init__ or name in ("Handle", "Index")
+    ):
         kept = []
     return name + str(inspect.Signature(kept))
 

@@ -60,7 +60,7 @@ def visits(data: GraphDataModule, bound: Bound, trips: int) -> np.ndarray:
 
 def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     parser = graph_parser(__doc__)
-    parser.add_argument("--trips", type=int, default=200)
+    parser.add_argument("--trips", type=int, default=200, help="to search for")
     args = parser.parse_args(argv)
     data = read_graph(parser, args)
     bounds = {

@@ -1,4 +1,4 @@
-"""Three experiments on the published 2D results. Run `python -m examples.hull_questions`."""
+"""Three experiments on the published 2D results."""
 
 import argparse
 import statistics
@@ -10,10 +10,14 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor, nn
 
-from examples.hull_study import LEVELS, SHAPES, hull, mse
 from torch_normnets import DeepNorm, Norm, PolyhedralNorm, WideNorm, check_axioms
 from torch_normnets.baselines import MLP
 from torch_normnets.tasks import fit_norm
+
+if __package__:
+    from examples.hull_study import LEVELS, SHAPES, hull, mse
+else:  # run as a script, beside that file
+    from hull_study import LEVELS, SHAPES, hull, mse
 
 Table = dict[str, list[float]]
 
@@ -95,10 +99,10 @@ def where_tiny_errors_come_from(seeds: Sequence[int], steps: int | None) -> Tabl
             "Adam, float64": mse(fitted(deep, shape, seed, **double), data.test[0]),
             "+ L-BFGS": mse(polished, data.test[0]),
             "  the same, on its training points": mse(polished, x / label[:, None]),
-            "+ polytope search (our default)": mse(
+            "+ labels from the polytope search": mse(
                 fitted(deep, shape, seed, steps=steps), data.test[0]
             ),
-            "Polyhedral, float32": mse(
+            "the search itself, float32": mse(
                 fitted(PolyhedralNorm, shape, seed, steps=steps, dtype=torch.float32), data.test[0]
             ),
         }
@@ -143,10 +147,19 @@ QUESTIONS = {
 
 
 def main(argv: Sequence[str] | None = None) -> dict[int, Table]:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--questions", type=int, nargs="+", choices=QUESTIONS, default=QUESTIONS)
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(20, 23))
-    parser.add_argument("--steps", type=int, help="by default, those of fit_norm")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument(
+        "--questions",
+        type=int,
+        nargs="+",
+        choices=QUESTIONS,
+        default=[*QUESTIONS],
+        help="to answer",
+    )
+    parser.add_argument("--seeds", type=int, nargs="+", default=[20, 21, 22], help="of the hulls")
+    parser.add_argument("--steps", type=int, help="None takes those of fit_norm")
     args = parser.parse_args(argv)
     answers = {}
     for number in args.questions:

@@ -134,11 +134,17 @@ def on_digits(steps: int, lr: float, seed: int, *callbacks: L.Callback) -> Tenso
 
 
 def main(argv: Sequence[str] | None = None) -> dict[tuple[float, str], list[float]]:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("outputs/penalty_vs_projection"))
-    parser.add_argument("--steps", type=int, default=1500)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--rates", type=float, nargs="+", default=[0.05, 0.3, 0.6, 1.0, 3.0])
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument(
+        "--out", type=Path, default=Path("outputs/penalty_vs_projection"), help="for the picture"
+    )
+    parser.add_argument("--steps", type=int, default=1500, help="of SGD")
+    parser.add_argument("--seeds", type=int, default=3, help="runs for each method")
+    parser.add_argument(
+        "--rates", type=float, nargs="+", default=[0.05, 0.3, 0.6, 1.0, 3.0], help="of SGD"
+    )
     args = parser.parse_args(argv)
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", ".*LeafSpec")

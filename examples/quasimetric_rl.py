@@ -98,11 +98,17 @@ def greedy_steps(world: Tensor, learned: Tensor) -> Tensor:
 
 
 def main(argv: Sequence[str] | None = None) -> list[tuple[float, float]]:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("outputs/quasimetric_rl"))
-    parser.add_argument("--layouts", type=int, nargs="+", default=[7, 8, 9], help="their seeds")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument(
+        "--out", type=Path, default=Path("outputs/quasimetric_rl"), help="for the picture and logs"
+    )
+    parser.add_argument(
+        "--layouts", type=int, nargs="+", default=[7, 8, 9], help="seeds of the worlds"
+    )
     parser.add_argument("--rooms", type=int, default=3, help="along each side")
-    parser.add_argument("--steps", type=int, default=6000)
+    parser.add_argument("--steps", type=int, default=6000, help="of Adam")
     args = parser.parse_args(argv)
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", ".*LeafSpec")

@@ -26,8 +26,10 @@ class HeadDistance(distances.BaseDistance):
 
 
 def main(argv: Sequence[str] | None = None) -> tuple[float, float]:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=400)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("--steps", type=int, default=400, help="of Adam")
     args = parser.parse_args(argv)
     torch.manual_seed(0)
     images, labels = load_digits(return_X_y=True)

@@ -30,18 +30,22 @@ def one_way_grid(side: int, seed: int = 0) -> sparse.coo_array:
 
 
 def graph_parser(description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
     parser.add_argument("file", nargs="?", type=Path, help="an edge list")
     for column in ("source", "target", "weight"):
         parser.add_argument(
             f"--{column}", default=column, help=f"the name of the {column} column, or its number"
         )
     parser.add_argument("--no-header", action="store_true", help="columns are numbers from 0")
-    parser.add_argument("--decimal", choices=[".", ","])
-    parser.add_argument("--undirected", action="store_true")
+    parser.add_argument(
+        "--decimal", choices=[".", ","], help="the decimal mark, if it is ambiguous"
+    )
+    parser.add_argument("--undirected", action="store_true", help="edges lead both ways")
     parser.add_argument("--side", type=int, default=40, help="of the generated grid")
-    parser.add_argument("--features", type=int, default=64)
-    parser.add_argument("--steps", type=int)
+    parser.add_argument("--features", type=int, default=64, help="numbers for each node")
+    parser.add_argument("--steps", type=int, help="None takes those of fit_graph")
     return parser
 
 

@@ -11,6 +11,7 @@ import torch
 import torch_normnets as tn
 from examples.road_distances import one_way_grid
 from tests.heads import DISTANCES, FEATURES, NORMS, scrambled
+from tests.test_graph_models import LABELS, awkward_data
 from tests.training import Regression, batches, trainer
 from torch_normnets.callbacks import (
     DualAscent,
@@ -99,6 +100,11 @@ def save_graph(path):
     torch.save((model.state_dict(), model(0, torch.arange(16))), path)
 
 
+def save_lower_bound(path):
+    model = fit_graph(awkward_data(), 8, steps=20, lower_bound=True)
+    torch.save((model.state_dict(), model.distance("Köln", LABELS)), path)
+
+
 if __name__ == "__main__":
     for name, save in {
         "heads.pt": save_heads,
@@ -108,6 +114,7 @@ if __name__ == "__main__":
         "anchored.ckpt": save_anchored,
         "norm_task.ckpt": save_norm_task,
         "graph.pt": save_graph,
+        "graph_lower_bound.pt": save_lower_bound,
     }.items():
         if not (FOLDER / name).exists():
             save(FOLDER / name)

@@ -1,6 +1,8 @@
 """Every example at a small size, with an assertion on its result."""
 
+import runpy
 import string
+import sys
 from pathlib import Path
 
 import pytest
@@ -73,7 +75,7 @@ def test_hull_study(tmp_path):
     errors = hull_study.main(
         ["--seeds", "0", "--shapes", "diamond", "--sizes", "128", "--steps", "20"]
     )
-    assert errors[1.5, "diamond", 128, "Polyhedral"][0] < 1e-15
+    assert errors[1.5, "diamond", 128, "polytope search"][0] < 1e-15
     assert errors[1.0, "diamond", 128, "Mahalanobis"][0] > 1e-3
     assert "diamond 128" in (tmp_path / "outputs/hull_study/tables.md").read_text()
 
@@ -117,3 +119,18 @@ def test_sparsity(capsys):
 def test_retrieval():
     before, after = retrieval.main(["--steps", "100"])
     assert before < 0.93 < after
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(demo.__file__).parent.glob("[a-z]*.py")), ids=lambda path: path.stem
+)
+def test_each_is_a_script_whose_help_shows_the_defaults(path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [str(path), "--help"])
+    monkeypatch.setitem(sys.modules, "examples", None)  # a script cannot import its own package
+    for name in [name for name in sys.modules if name.startswith("examples.")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.syspath_prepend(path.parent)
+    with pytest.raises(SystemExit):
+        runpy.run_path(str(path), run_name="__main__")
+    text = " ".join(capsys.readouterr().out.split())
+    assert text.count("(default: ") >= text.partition(" options: ")[0].count("[--") > 0

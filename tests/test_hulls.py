@@ -13,7 +13,7 @@ from tests.training import QUIET, Recorder, Regression, batches, resuming, train
 from torch_normnets.callbacks import AxiomMonitor, ContourLogger
 from torch_normnets.datamodules import HullDataModule
 from torch_normnets.diagnostics import ContourRow, contour_figure
-from torch_normnets.tasks import NormRegression, fit_norm
+from torch_normnets.tasks import NormRegression, fit_norm, fit_polytope
 from torch_normnets.tasks.hulls.spline import spline_tangents
 
 DOUBLE = {"dtype": torch.float64}
@@ -215,3 +215,21 @@ def test_the_task_and_its_data_from_the_command_line(monkeypatch):
     ]
     cli = LightningCLI(NormRegression, HullDataModule, trainer_defaults=QUIET, args=arguments)
     assert cli.model(torch.tensor([4.0, 0.0])).item() == pytest.approx(2, rel=1e-4)
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_the_polytope_search_alone_finds_a_hexagon(symmetric):
+    angles = torch.arange(6).double() * torch.pi / 3 + 0.2
+    facets = torch.stack([angles.cos(), 3 * angles.sin()])
+    x, fresh = torch.randn(2, 200, 2, dtype=torch.float64)
+    norm = fit_polytope(x, (x @ facets).amax(1), facets=6, symmetric=symmetric)
+    assert (norm(fresh) - (fresh @ facets).amax(1)).abs().max() < 1e-9
+    with pytest.raises(ValueError, match="at most 8 features"):
+        fit_polytope(torch.ones(5, 9), torch.ones(5))
+
+
+def test_gradients_alone_find_the_corners_of_a_square():
+    data = HullDataModule("square", dtype=torch.float64)
+    head = fit_norm(tn.PolyhedralNorm(2, **DOUBLE), *data.train, polytopes=False, steps=300)
+    assert (head(data.test[0]) - 1).square().mean() < 1e-9
+    assert not head.pooling._forward_hooks

@@ -27,7 +27,8 @@ class MLP(nn.Module):
     ) -> None:
         super().__init__()
         self.in_features = arguments.count("in_features", in_features)
-        sizes = (in_features, *arguments.widths("hidden", hidden), 1)
+        self.hidden = arguments.widths("hidden", hidden)
+        sizes = (in_features, *self.hidden, 1)
         self.layers = nn.ModuleList(
             nn.Linear(before, after, device=device, dtype=dtype)
             for before, after in pairwise(sizes)

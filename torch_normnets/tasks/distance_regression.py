@@ -12,6 +12,7 @@ from torch_normnets.callbacks.curves import is_logging_step
 from torch_normnets.diagnostics.metrics import RelativeError
 from torch_normnets.distances import Distance
 from torch_normnets.norms.gain import is_gain
+from torch_normnets.tasks.blueprint import built, record
 from torch_normnets.tasks.running import planned_steps
 
 Batch = tuple[Tensor, Tensor, Tensor]
@@ -30,6 +31,9 @@ class DistanceRegression(LightningModule):
     An `nn.Embedding` that still has torch's random start is made 100 times smaller first. That
     start is noise of size 1, which steps of the size of `lr` would take too long to undo.
 
+    `load_from_checkpoint` rebuilds a head of this package and a plain `nn.Embedding`. Pass it any
+    other module, as `encoder=` or `head=`.
+
     Args:
         encoder: Maps a batch of sources or targets to `[..., head.in_features]`.
         head: A `Distance`.
@@ -41,6 +45,7 @@ class DistanceRegression(LightningModule):
 
     def __init__(self, encoder: nn.Module, head: Distance, *, lr: float = 3e-3) -> None:
         super().__init__()
+        encoder, head = built(encoder), built(head)
         if not isinstance(head, Distance):
             raise TypeError(
                 f"head must be a Distance, not {type(head).__name__}. Wrap a norm in NormDistance."
@@ -53,6 +58,10 @@ class DistanceRegression(LightningModule):
     def forward(self, source: Tensor, target: Tensor) -> Tensor:
         """The predicted costs, in the unit of the labels."""
         return self._predict(source, target)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if type(self).__init__ is DistanceRegression.__init__:
+            record(checkpoint, encoder=self.encoder, head=self.head, lr=self.lr)
 
     def configure_optimizers(self) -> Any:
         self._steps = steps = planned_steps(self)

@@ -95,6 +95,17 @@ class GraphDistance(NodeDistance):
         model.load_state_dict({**state, **named})
         return model.requires_grad_(False).eval()
 
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: Any, map_location: Any = None, **options: Any
+    ) -> "GraphDistance":
+        """With no `datamodule=`, the model of `from_state_dict`, which needs no graph."""
+        if "datamodule" in options:
+            return super().load_from_checkpoint(checkpoint_path, map_location, **options)
+        state = torch.load(checkpoint_path, "cpu", weights_only=True)["state_dict"]
+        model = cls.from_state_dict(state, labels=options.get("labels"))
+        return model.to(map_location) if isinstance(map_location, (str, torch.device)) else model
+
     @torch.no_grad()
     def report(
         self, datamodule: GraphDataModule, split: Literal["val", "test"] = "test"

@@ -12,8 +12,11 @@ from torch_normnets import arguments
 from torch_normnets.callbacks.curves import is_logging_step
 from torch_normnets.distances import Distance
 from torch_normnets.norms import Norm
+from torch_normnets.tasks.blueprint import built, record
+from torch_normnets.tasks.hulls.optimizer import AdamThenLBFGS
+from torch_normnets.tasks.hulls.points import check_points, check_shapes
 from torch_normnets.tasks.hulls.recipe import Recipe, plan
-from torch_normnets.tasks.optimizer import AdamThenLBFGS
+from torch_normnets.tasks.hulls.smoothing import maxima, softened
 from torch_normnets.tasks.running import planned_steps, run
 
 MAX_HELD_POINTS = 4096
@@ -29,24 +32,27 @@ class NormRegression(LightningModule):
     The recipe spans the Trainer's `max_steps` or `max_epochs`, and sees only training points:
 
     1. Inputs are whitened and labels scaled, inside the optimizer, so their units do not matter.
-    2. With at most 8 features, a search for small polytopes gives a `PolyhedralNorm` its facets. If
-       one explains the labels exactly, it labels more directions for any other `Norm`.
-    3. Adam follows a cosine schedule.
+    2. With at most 8 features, the search of `fit_polytope` gives a `PolyhedralNorm` its facets.
+       If it explains the labels exactly, it labels more directions for any other `Norm`.
+    3. Adam follows a cosine schedule. A head that pools by `"max"` starts with a soft maximum,
+       which sharpens over four fifths of the run.
     4. With at most 4,096 points, L-BFGS finishes on all of them at once.
 
-    It logs `train_mse`, `val_mse` and `test_mse`.
+    It logs `train_mse`, `val_mse` and `test_mse`. `load_from_checkpoint` rebuilds a head of this
+    package; pass it any other as `head=`.
 
     Args:
         head: A `Norm`, or any module `[..., features] -> [...]`.
-        lr: Adam's first rate; 2.5 times that on a polytope's labels.
+        lr: Adam's first rate; 2.5 times that on a polytope's labels, or under a soft maximum.
         polish: The share of the steps that go to L-BFGS.
-        polytopes: Whether to take step 2.
+        polytopes: Whether to take step 2. Without it, the head learns by gradient alone.
     """
 
     def __init__(
         self, head: nn.Module, *, lr: float = 0.02, polish: float = 0.2, polytopes: bool = True
     ) -> None:
         super().__init__()
+        head = built(head)
         if isinstance(head, Distance):
             raise TypeError(f"{type(head).__name__} takes two points. Use DistanceRegression.")
         if arguments.non_negative("polish", polish) > 1:
@@ -58,6 +64,11 @@ class NormRegression(LightningModule):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(x)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if type(self).__init__ is NormRegression.__init__:
+            options = {"lr": self.lr, "polish": self.polish, "polytopes": self.polytopes}
+            record(checkpoint, head=self.head, **options)
 
     def configure_optimizers(self) -> AdamThenLBFGS:
         return AdamThenLBFGS(self.head.parameters(), self.lr)
@@ -78,7 +89,7 @@ class NormRegression(LightningModule):
 
     def on_train_start(self) -> None:
         x, target, is_whole = self._sample or self._sampled(self.trainer.train_dataloader)
-        _check(self.head, x, target)
+        check_points(self.head, x, target)
         self._recipe: Recipe = plan(self.head, x, target, is_whole, self.polytopes)
         recipe, optimizer, steps = self._recipe, self._optimizer, planned_steps(self)
         if self.global_step == 0:
@@ -90,7 +101,9 @@ class NormRegression(LightningModule):
             like = next(self.head.parameters())
             self._held = recipe.x.to(like), recipe.target.to(like)
             optimizer.adam_steps = round(steps * (1 - self.polish))
-        if recipe.relabelled:  # such labels are dense and cannot be overfitted, so be bolder
+        is_soft = recipe.facets is None and bool(maxima(self.head))
+        self._soft_steps = min(optimizer.adam_steps, 0.8 * steps) if is_soft else 0
+        if recipe.relabelled or is_soft:  # dense labels and a smooth loss both bear longer steps
             optimizer.param_groups[0]["lr"] = 2.5 * self.lr
         if recipe.facets is not None and self._held and self.polish:
             optimizer.adam_steps = 0  # its first steps would shake the facets loose
@@ -100,7 +113,9 @@ class NormRegression(LightningModule):
             batch = self._held
         scale = self._recipe.label_scale
         is_exact = self._optimizer.is_polishing
-        with torch.autocast(self.device.type, enabled=False) if is_exact else nullcontext():
+        progress = self.global_step / self._soft_steps if self._soft_steps else 1
+        precision = torch.autocast(self.device.type, enabled=False) if is_exact else nullcontext()
+        with precision, softened(self.head, progress):
             loss = (self._errors(batch) / scale).square().mean()
         if is_logging_step(self.trainer):
             self.log("train_mse", loss * scale**2, prog_bar=True)
@@ -118,7 +133,7 @@ class NormRegression(LightningModule):
 
     def _errors(self, batch: Batch) -> Tensor:
         x, target = batch
-        _check_shapes(x, target)
+        check_shapes(x, target)
         return self(x) - target
 
     def _evaluate(self, name: str, batch: Batch) -> None:
@@ -134,7 +149,7 @@ class NormRegression(LightningModule):
         seen: list[Batch] = []
         count = 0
         for x, target in batches or ():
-            _check_shapes(x, target)
+            check_shapes(x, target)
             seen.append(
                 (x.detach().cpu().reshape(-1, x.shape[-1]), target.detach().cpu().flatten())
             )
@@ -183,9 +198,9 @@ def fit_norm(
     if like is None:
         raise ValueError(f"{type(head).__name__} has no parameters to fit.")
     x, target = (torch.as_tensor(data).detach().to(like) for data in (x, target))
-    _check_shapes(x, target)
+    check_shapes(x, target)
     x, target = x.reshape(-1, x.shape[-1]), target.flatten()
-    _check(head, x, target)
+    check_points(head, x, target)
 
     generator, is_whole = torch.Generator().manual_seed(0), len(x) <= MAX_HELD_POINTS
     rows = torch.randperm(len(x), generator=generator)[:MAX_HELD_POINTS]
@@ -202,25 +217,3 @@ def fit_norm(
 
     run(task, like.device, {"max_steps": steps, **trainer_options}, train_dataloaders=batches())
     return head
-
-
-def _check_shapes(x: Tensor, target: Tensor) -> None:
-    if x.ndim < 2 or x.shape[:-1] != target.shape:
-        raise ValueError(
-            f"Expected points [N, features] and one target each, [N], but got {list(x.shape)} and "
-            f"{list(target.shape)}."
-        )
-
-
-def _check(head: nn.Module, x: Tensor, target: Tensor) -> None:
-    if getattr(head, "in_features", x.shape[1]) != x.shape[1]:
-        raise ValueError(f"The head has in_features={head.in_features}, but x has {x.shape[1]}.")
-    bad = ~(x.isfinite().all(1) & target.isfinite())
-    if bad.any():
-        raise ValueError(
-            f"Row {bad.nonzero()[0].item()} of the data is not finite. Remove such rows."
-        )
-    if not (x.any() and target.sum() > 0):
-        raise ValueError(
-            "A norm needs points other than zero, and targets that are mostly positive."
-        )

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 from torch_normnets.norms import Norm, PolyhedralNorm
 from torch_normnets.tasks.hulls import polytopes
 from torch_normnets.tasks.hulls.spline import spline_tangents
-from torch_normnets.tasks.whitening import Basis, whitening
+from torch_normnets.tasks.hulls.whitening import Basis, whitening
 
 _EXTRA_POINTS = 384
 _PROBES = 4096
+SPLINE_DIM = 2
+"""In more dimensions the spline makes the fit worse."""
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,15 @@ class Recipe:
             and (head(x) - target).square().mean() < 1e-2 * target.square().mean()
         ):
             return
+        head.output_gain = 1  # the weight takes the scale
         if head.definite:  # the floor is in the inputs' own units, and must not swamp the rest
             least = 1e-3 * self.basis.least_stretch()
             head.raw_floor.clamp_(max=torch.tensor(min(least, 1.0)).expm1().log().item())
         if self.facets is not None:
             weight.copy_(self.facets)
             return
+        if type(head) is PolyhedralNorm:  # a short facet would never be the largest
+            weight.copy_(nn.functional.normalize(weight))
         weight.copy_(weight / weight.square().mean().sqrt() @ self.basis.to(weight))
         gain = target.mean() / head(x).mean()
         weight.mul_(gain if gain.isfinite() else 1)
@@ -76,7 +81,7 @@ def plan(head: nn.Module, x: Tensor, target: Tensor, is_whole: bool, use_polytop
         extra = min(extra, _PROBES // polytopes.MAX_DIM * max(1, x.shape[1] - 1))
     probes = torch.cat([points, _between(points, extra, generator)])
     tangents = found.tangents(probes)
-    if not found.plausible:
+    if not found.plausible and x.shape[1] <= SPLINE_DIM:
         # Few facets make sharp corners and a spline makes none, so their errors partly cancel.
         known = torch.cat([points, -points]) if head.symmetric else points
         tangents = (tangents + spline_tangents(known, found.norm(known), probes)) / 2

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import LBFGS, Adam, Optimizer
 
 from torch_normnets.norms.gain import is_gain
-from torch_normnets.tasks.whitening import Basis
+from torch_normnets.tasks.hulls.whitening import Basis
 
 _LOSS_GAIN = 1e8
 """torch's L-BFGS has absolute thresholds, and would stop learning curvature at small losses."""

@@ -14,11 +14,12 @@ import torch_normnets as tn
 from benchmarks.digits import Classifier, batches, silent_trainer
 from benchmarks.timing import ms, once, parser, race, row, table
 from examples.road_distances import one_way_grid
-from torch_normnets import callbacks, diagnostics
+from torch_normnets import callbacks, diagnostics, tasks
 from torch_normnets.constraints import Ball, Sphere
 from torch_normnets.datamodules import GraphDataModule, HullDataModule
 
 Work = Callable[[], object]
+AROUND_THE_START = {"per": "tensor", "relative": True, "center": "initial"}
 
 
 def import_time() -> float:
@@ -47,6 +48,8 @@ def in_plain_loop(steps: int, device: str, feature: str) -> Work:
     optimizer = model.to(device).configure_optimizers()
     if feature == "constrain":
         tn.constrain(model, optimizer, Ball(0.5))
+    if feature == "around the start":
+        tn.constrain(model, optimizer, Ball(0.1), **AROUND_THE_START)
 
     def run() -> None:
         for batch in batches(steps):
@@ -67,9 +70,13 @@ def steps_of_a_tiny_model(steps: int, device: str) -> None:
         "+ Projection, tangent": fit(callbacks.Projection(Sphere(1), tangent=True)),
         "+ NormPenalty": fit(callbacks.NormPenalty(1e-3)),
         "+ NormBudget": fit(callbacks.NormBudget(4.0)),
+        "+ MaxNorm, relative": fit(callbacks.MaxNorm(1.1, relative=True)),
+        "+ NormBudget, around the start": fit(callbacks.NormBudget(0.1, **AROUND_THE_START)),
+        "+ Lipschitz": fit(callbacks.Lipschitz(1.0)),
         "+ DualAscent": fit(callbacks.DualAscent()),
         "plain loop alone": loop(""),
         "+ constrain": loop("constrain"),
+        "+ constrain, around the start": loop("around the start"),
         "+ LagrangeConstraint": loop("LagrangeConstraint"),
     }
     table("One step of a 64-64-10 network, where fixed costs are all that shows", "loop", "time")
@@ -99,21 +106,70 @@ def edge_list(edges: int) -> Work:
     return lambda: GraphDataModule.from_csv(Path(folder.name, "edges.csv"))
 
 
+def weight_step(make: Callable[[], Callback], device: str, weights: int) -> Work:
+    """A step of SGD on one square layer, under a limit that binds."""
+    layer = torch.nn.Linear(*[4 * max(1, round(weights**0.5 / 4))] * 2, False, device)
+    optimizer, layer.weight.grad = (
+        torch.optim.SGD([layer.weight], 1),
+        torch.randn_like(layer.weight),
+    )
+    layer.weight.grad *= 0.01 * layer.weight.detach().std()
+    make().attach(layer, optimizer, steps=1)
+    return optimizer.step
+
+
+def edge_columns(edges: int) -> Work:
+    names = [f"n{i}" for i in range(edges)]
+    return partial(GraphDataModule.from_edges, names, names[1:] + names[:1], [1.5] * edges)
+
+
+def observed_table(costs: int) -> Work:
+    places = torch.rand(round(costs**0.5), 2)
+    source, target = (1 - torch.eye(len(places))).nonzero().T
+    cost = (places[source] - places[target]).norm(dim=1) * (1 + torch.rand(len(source)))
+    return partial(tasks.fit_distances, source, target, cost, steps=None if costs > 100 else 2)
+
+
+def polytope(points: int) -> Work:
+    x = torch.randn(max(8, points), 2)
+    return partial(tasks.fit_polytope, x, x.abs().sum(1))
+
+
 def hull(points: int) -> Work:
     return partial(HullDataModule, dim=5, train_size=1, test_size=points)
 
 
 def features(device: str) -> dict[str, tuple[int, Callable[[int], Work]]]:
-    """Each with its usual size. All but the metrics run on the CPU whatever the device."""
+    """Each with its usual size. All but the limits and metrics run on the CPU whatever the device."""
     relative, distortion = diagnostics.RelativeError, diagnostics.Distortion
     triangles = diagnostics.TriangleViolations
+    limits = {
+        "SGD with ParameterNormMonitor": callbacks.ParameterNormMonitor,
+        "SGD with a relative MaxNorm": partial(callbacks.MaxNorm, 0.9, relative=True),
+        "SGD with MaxNorm in 4 blocks": partial(callbacks.MaxNorm, 1.0, per="tensor", blocks=4),
+        "SGD with MaxNorm around the start": partial(callbacks.MaxNorm, 0.005, **AROUND_THE_START),
+        "SGD with NormBudget around the start": partial(
+            callbacks.NormBudget, 0.005, **AROUND_THE_START
+        ),
+        "SGD with NormPenalty around the start": partial(
+            callbacks.NormPenalty, 0.1, center="initial"
+        ),
+        "SGD with Lipschitz": partial(callbacks.Lipschitz, 1.0),
+    }
     return {
+        **{
+            f"{name}, weights": (1_000_000, partial(weight_step, make, device))
+            for name, make in limits.items()
+        },
         "RelativeError, pairs": (100_000, partial(metric, relative, 2, device)),
         "Distortion, pairs": (100_000, partial(metric, distortion, 2, device)),
         "TriangleViolations, triples": (100_000, partial(metric, triangles, 3, device)),
         "check_axioms of an IQE, features": (64, lambda n: partial(tn.check_axioms, tn.IQE(n))),
         "HullDataModule in 5D, points": (5000, hull),
         "GraphDataModule.from_csv, edges": (50_000, edge_list),
+        "GraphDataModule.from_edges, edges": (50_000, edge_columns),
+        "fit_distances, observed costs": (10_000, observed_table),
+        "fit_polytope, points": (100, polytope),
         "GraphDataModule.setup, nodes": (10_000, graph),
         "contour_figure, panels": (6, figure),
     }

@@ -70,8 +70,12 @@ def every_set(shapes: Sequence[tuple[int, int]], device: str) -> None:
     sets = [constraints.Ball(1.0, p) for p in (2, 1, torch.inf)]
     sets += [constraints.Sphere(1.0), constraints.Shell(0.5, 1), constraints.NonNegative()]
     sets += [constraints.Simplex(), constraints.SpectralBall(1.0), constraints.Orthogonal()]
+    sets += [constraints.Sparse(5), constraints.LowRank(5), constraints.Rotation()]
+    sets += [constraints.PositiveSemidefinite()]
 
     def cell(onto: constraints.ConstraintSet, shape: tuple[int, int]) -> str:
+        if onto.is_square and shape[0] != shape[1]:
+            return ""
         model = layers([shape], 1.0, device)
         weight, original = model[0].weight, model[0].weight.clone()
         ours, read = race(
@@ -103,7 +107,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, shapes in ({"tiny": [(4, 4)]} if args.quick else cases).items():
         for share in (0.05, 1.0):
             max_norm(name, shapes, share, args.device)
-    every_set([(8, 8)] if args.quick else [(50, 70), (1000, 1000), (10_000, 1000)], args.device)
+    every_set([(8, 8)] if args.quick else [(60, 60), (1000, 1000), (10_000, 1000)], args.device)
 
 
 if __name__ == "__main__":

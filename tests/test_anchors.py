@@ -32,6 +32,7 @@ from torch_normnets.constraints import (
     SpectralBall,
     Sphere,
 )
+from torch_normnets.constraints.weights import groups
 
 BOTH = {"relative": True, "center": "initial"}
 
@@ -164,8 +165,9 @@ def test_blocks_of_stacked_experts(p):
 @pytest.mark.parametrize("lr", ["auto", 0.5])
 @pytest.mark.parametrize("power", [1, 2])
 @pytest.mark.parametrize("decay", [0, 0.3])
-def test_a_budget_around_the_start_reaches_the_optimum_under_adam(lr, power, decay):
+def test_a_budget_around_the_start_reaches_the_optimum_under_adam(lr, power, decay, monkeypatch):
     """J = Σ hᵢ (wᵢ − tᵢ)² / 2, whose optimum under a multiplier has a closed form."""
+    monkeypatch.setattr(groups, "_LARGE_BYTES", 0 if decay else math.inf)
     model = nn.Linear(3, 1, False).double()
     model.weight.data = first = torch.tensor([[3.0, 0, -4]]).double()
     first, target, h = first.clone(), torch.tensor([[5.0, 2, -1]]), torch.tensor([0.2, 1, 2])

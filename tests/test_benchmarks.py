@@ -10,6 +10,7 @@ OPTIONS = {"distances": ["--parts", "forward", "backward", "paired", "mahalanobi
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.filterwarnings("ignore:The fit ended while")
 def test_each_prints_a_table(name, device, capsys):
     options = ["--quick", "--device", device, *OPTIONS.get(name, [])]
     importlib.import_module(f"benchmarks.{name}").main(options)

@@ -16,7 +16,16 @@ from torch.testing import assert_close
 
 import torch_normnets as tn
 from tests.test_docs import ROOT, blocks
-from tests.training import QUIET, Recorder, Regression, batches, repeated, toggled, trainer
+from tests.training import (
+    QUIET,
+    TOO_SHORT_TO_SETTLE,
+    Recorder,
+    Regression,
+    batches,
+    repeated,
+    toggled,
+    trainer,
+)
 from torch_normnets import callbacks
 from torch_normnets.callbacks import (
     MaxNorm,
@@ -26,6 +35,8 @@ from torch_normnets.callbacks import (
     Projection,
 )
 from torch_normnets.constraints import Box, Sphere
+
+pytestmark = TOO_SHORT_TO_SETTLE
 
 ADAM = partial(torch.optim.Adam, lr=0.01)
 
@@ -245,6 +256,7 @@ trainer:
 """
 
 
+@pytest.mark.filterwarnings("ignore:.*(leaves out head|No checkpoint met)")
 def test_every_callback_from_a_yaml_file(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["train.py"])
     (tmp_path / "config.yaml").write_text(CONFIG)

@@ -225,6 +225,7 @@ def test_an_optimizer_that_holds_none_of_the_selection_is_refused():
         constrain(model, torch.optim.SGD([model.table], lr=1), Ball(1.0))
 
 
+@pytest.mark.filterwarnings("ignore:constrain leaves out table")
 def test_frozen_weights_are_left_alone_unless_named():
     model = Net()
     model.embed.requires_grad_(False)

@@ -128,6 +128,7 @@ def test_axioms_hold_for_any_parameters(make, seed, scale):
 
 
 @every_distance
+@pytest.mark.filterwarnings("ignore:A head.s gain changed")
 def test_axioms_hold_after_fused_adam_on_labels_that_break_them(name):
     head, x, y = DISTANCES[name](), points(64), points(64)
     shift = torch.zeros(FEATURES, requires_grad=True)  # some heads have no parameters

@@ -6,9 +6,11 @@ from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.testing import assert_close
 
 from benchmarks.operations import counted
-from tests.training import Regression, batches, trainer
+from tests.training import TOO_SHORT_TO_SETTLE, Regression, batches, trainer
 from torch_normnets import LagrangeConstraint
 from torch_normnets.callbacks import DualAscent
+
+pytestmark = TOO_SHORT_TO_SETTLE
 
 
 def after(constraint, *values, **options):

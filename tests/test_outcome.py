@@ -11,10 +11,12 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.testing import assert_close
 
-from tests.training import KINDS, Reference, Regression, batches, sgd, trainer
+from tests.training import KINDS, TOO_SHORT_TO_SETTLE, Reference, Regression, batches, sgd, trainer
 from torch_normnets import constrain
 from torch_normnets.callbacks import MaxNorm, NormBudget, NormPenalty, Projection
 from torch_normnets.constraints import Ball, Box, NonNegative, Simplex, Sphere
+
+pytestmark = TOO_SHORT_TO_SETTLE
 
 
 def lengths(model):

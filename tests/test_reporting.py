@@ -9,9 +9,11 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
-from tests.training import Recorder, Regression, batches, trainer
+from tests.training import TOO_SHORT_TO_SETTLE, Recorder, Regression, batches, trainer
 from torch_normnets import LagrangeConstraint
 from torch_normnets.callbacks import DualAscent, FeasibleCheckpoint, MaxNorm, NormBudget
+
+pytestmark = TOO_SHORT_TO_SETTLE
 
 
 def test_the_table_has_a_row_for_each_constraint_and_warns_of_none_that_is_met(capsys):

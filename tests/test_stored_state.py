@@ -14,9 +14,11 @@ from tests.stored_state import (
     norm_run,
     outputs,
 )
-from tests.training import Regression, resuming
+from tests.training import TOO_SHORT_TO_SETTLE, Regression, resuming
 from torch_normnets import LagrangeConstraint
 from torch_normnets.tasks import GraphDistance
+
+pytestmark = TOO_SHORT_TO_SETTLE
 
 
 def load(name):

@@ -25,6 +25,7 @@ from torch.testing import assert_close
 
 from tests.training import (
     KINDS,
+    TOO_SHORT_TO_SETTLE,
     Kind,
     Recorder,
     Reference,
@@ -37,6 +38,8 @@ from tests.training import (
     trainer,
 )
 from torch_normnets.callbacks import DualAscent, NormBudget
+
+pytestmark = TOO_SHORT_TO_SETTLE
 
 
 @pytest.fixture(params=KINDS)

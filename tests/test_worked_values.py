@@ -8,8 +8,10 @@ import torch
 from lightning.pytorch import LightningModule
 from torch.testing import assert_close
 
-from tests.training import Recorder, trainer
+from tests.training import TOO_SHORT_TO_SETTLE, Recorder, trainer
 from torch_normnets.callbacks import MaxNorm, NormBudget, NormPenalty
+
+pytestmark = TOO_SHORT_TO_SETTLE
 
 BEST = torch.tensor([[2.0, 1.0]])
 ROOT_5 = math.sqrt(5)

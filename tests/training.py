@@ -5,6 +5,7 @@ import inspect
 from contextlib import contextmanager
 
 import lightning.pytorch as lightning
+import pytest
 import torch
 from lightning.pytorch.loggers import Logger
 from torch import nn
@@ -29,6 +30,8 @@ QUIET = {
     "enable_model_summary": False,
     "num_sanity_val_steps": 0,
 }
+
+TOO_SHORT_TO_SETTLE = pytest.mark.filterwarnings("ignore:The constraint .* is not met")
 
 
 def trainer(*callbacks, package=lightning, **options):

@@ -97,7 +97,8 @@ class Driver:
         if self._is_prepared or (self._step and self._step.optimizer is not optimizer):
             self.abandon()
         step = self._step = self._step or Step(optimizer)
-        has_gradients = any(p.grad is not None for p in hooks.parameters(optimizer))
+        groups = optimizer.param_groups  # not as a list, since the first parameter mostly decides
+        has_gradients = any(p.grad is not None for group in groups for p in group["params"])
         self._is_prepared, self._originals = True, []
         is_feigned = not optimizer.state and hooks.is_making_state(optimizer)
         self._is_real = has_gradients and share > 0 and not is_feigned

@@ -15,6 +15,8 @@ from torch_normnets.constraints.weights.weight import Weight
 Tensors = Sequence[Tensor | None]
 """One tensor for each weight, shaped like this rank's part of it. None stands for zeros."""
 
+_LARGE_BYTES = 2**24
+
 
 class Groups:
     """Numbers all groups of some weights in one flat tensor, so that they share each call.
@@ -40,6 +42,13 @@ class Groups:
         self.entries = self.for_each([x.numel() / max(1, size) for x, size in pairs])
 
         self._centers = [sharding.local(w.center) for w in weights if w.center is not None]
+        # A CPU gets fresh pages for each large tensor, which costs several times a subtraction.
+        self._kept = {
+            w: torch.empty_like(x)
+            for w, x in zip(weights, tensors, strict=True)
+            if w.center is not None and x is w.tensor and x.is_cpu and not self.margin
+            if x.nbytes >= _LARGE_BYTES
+        }
         self._known: dict[tuple[str, float], Tensor | None] = {}
         self._by_unit = per == "unit" or weights[0].blocks > 1
         self._dims = [w.fan_in_dims if self._by_unit else (*range(w.tensor.ndim),) for w in weights]
@@ -84,7 +93,7 @@ class Groups:
         return [x if weight in wanted else None for weight, x in zip(self.weights, xs, strict=True)]
 
     def offsets(self) -> list[Tensor]:
-        """The same from their centers, and without pruned entries."""
+        """The same from their centers, and without pruned entries. Read them before the next call."""
         return list(self._each_offset())
 
     def are_plain_rows(self) -> bool:
@@ -181,7 +190,7 @@ class Groups:
     def _each_offset(self) -> Iterable[Tensor]:
         if not self._centers and not any(self._buffers):  # few layers with weights have any
             return self.tensors()
-        return (sharding.local(weight.offset()) for weight in self.weights)
+        return (sharding.local(weight.offset(self._kept.get(weight))) for weight in self.weights)
 
     def _group_norms(self, xs: Iterable[Tensor], p: float) -> Tensor:
         rows = self._norms(xs, p)

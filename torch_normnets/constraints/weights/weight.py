@@ -80,10 +80,10 @@ class Weight:
         norms = None if self.first_norms is None else self.first_norms[units]
         return replace(self, tensor=self.tensor[at], center=center, first_norms=norms, blocks=1)
 
-    def offset(self) -> Tensor:
-        """The weight as the layer uses it, measured from its center."""
+    def offset(self, out: Tensor | None = None) -> Tensor:
+        """The weight as the layer uses it, measured from its center. `out` is scratch space."""
         x, mask = self.tensor, self.mask
-        x = x if self.center is None else at_least_single(x) - self.center
+        x = x if self.center is None else torch.sub(at_least_single(x), self.center, out=out)
         return x if mask is None else x * mask
 
     def read_rows(self) -> Tensor:

@@ -140,7 +140,7 @@ def hull(points: int) -> Work:
 
 
 def features(device: str) -> dict[str, tuple[int, Callable[[int], Work]]]:
-    """Each with its usual size. All but the limits and metrics run on the CPU whatever the device."""
+    """Each with its usual size. Only the limits and the metrics use the device."""
     relative, distortion = diagnostics.RelativeError, diagnostics.Distortion
     triangles = diagnostics.TriangleViolations
     limits = {

@@ -93,7 +93,7 @@ class Groups:
         return [x if weight in wanted else None for weight, x in zip(self.weights, xs, strict=True)]
 
     def offsets(self) -> list[Tensor]:
-        """The same from their centers, and without pruned entries. Read them before the next call."""
+        """The same from their centers, without pruned entries. The next call may reuse them."""
         return list(self._each_offset())
 
     def are_plain_rows(self) -> bool:

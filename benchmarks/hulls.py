@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from benchmarks.timing import geometric_mean, parser, peer, row, table
+from benchmarks.timing import parser, peer, row, table
 from examples.hull_study import hull, mse
 from torch_normnets import DeepNorm, PolyhedralNorm, WideNorm
 from torch_normnets.datamodules import HullDataModule
@@ -21,7 +21,7 @@ from torch_normnets.tasks.hulls import recipe
 from torch_normnets.tasks.hulls.smoothing import soft_maximum
 from torch_normnets.tasks.hulls.whitening import whitening
 
-TUNING_SEEDS, FIRST_SEED = (100, 101, 102), 200
+TUNING_SEEDS, FIRST_SEED = range(100, 105), 200
 CASES = [  # shape, training points, dimensions, noise, hulls
     ("asymmetric", 128, 2, 0.0, 20),
     ("symmetric", 128, 2, 0.0, 20),
@@ -82,10 +82,10 @@ def peer_fits(torchqmet: ModuleType, shape: str, steps: int, device: str) -> lis
     """Its own heads, and a Deep Norm of one layer, which is a polytope, under our soft maximum."""
     options = {"transforms": (), "symmetric": shape == "symmetric"}
     heads = {
-        "Deep": lambda dim: torchqmet.DeepNorm(dim, 64, transforms=()),
+        "Deep": lambda dim: torchqmet.DeepNorm(dim, 64, **options),
         "Wide": lambda dim: torchqmet.WideNorm(dim, 32, 4, **options),
         "polytope": lambda dim: torchqmet.DeepNorm(
-            dim, 64, num_layers=1, reduction="max", transforms=()
+            dim, 64, num_layers=1, reduction="max", **options
         ),
     }
     fit = partial(partial, fit_peer)
@@ -114,11 +114,12 @@ def errors(fit: Fit, hulls: Sequence[HullDataModule], split: str = "test") -> li
     return found
 
 
-def best(fits: dict[str, Fit], tuning: Sequence[HullDataModule], hulls: Sequence) -> str:
-    """The fit that does best on the validation points of other hulls, and how it does on these."""
-    floored = {name: [e + 1e-7 for e in errors(fit, tuning, "val")] for name, fit in fits.items()}
-    name = min(fits, key=lambda name: geometric_mean(floored[name]))
-    return f"{summary(errors(fits[name], hulls))} ({name})"
+def best(fits: dict[str, Fit], tuning: Sequence, hulls: Sequence, finalists: int) -> str:
+    """The fits that do best on validation points of other hulls run on these; the better counts."""
+    trials = {name: statistics.fmean(errors(fit, tuning, "val")) for name, fit in fits.items()}
+    found = {name: errors(fits[name], hulls) for name in sorted(fits, key=trials.get)[:finalists]}
+    name = min(found, key=lambda name: statistics.fmean(found[name]))
+    return f"{summary(found[name])} ({name})"
 
 
 def summary(found: Sequence[float]) -> str:
@@ -133,7 +134,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     torchqmet, steps, peer_steps = peer("torchqmet"), *((5, 10) if args.quick else (None, 600))
     heads = {"Polyhedral": PolyhedralNorm, "Deep": DeepNorm}
     heads["Wide"] = partial(WideNorm, component_size=8)
-    ours = {name: partial(fit_ours, make, steps, args.device) for name, make in heads.items()}
     columns = "ours", "torchqmet", "torchqmet with our soft maximum", "polytope search"
     table("Test MSE: median / mean / worst", "shape, k, dim, noise", "hulls", *columns)
     for case in [("asymmetric", 16, 2, 0.0, 1)] if args.quick else [CASES[i] for i in args.cases]:
@@ -142,7 +142,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         tuning = [make(seed) for seed in TUNING_SEEDS[:count]]
         hulls = [make(FIRST_SEED + i) for i in range(count)]
         peers = peer_fits(torchqmet, shape, peer_steps, args.device) if torchqmet else []
-        cells = [best(fits, tuning, hulls) for fits in (ours, *peers)] + [""] * (2 - len(peers))
+        symmetric = shape == "symmetric"
+        ours = {
+            name: partial(fit_ours, partial(kind, symmetric=symmetric), steps, args.device)
+            for name, kind in heads.items()
+        }
+        cells = [best(ours, tuning, hulls, 1), *(best(fits, tuning, hulls, 2) for fits in peers)]
+        cells += [""] * (2 - len(peers))
         search = partial(errors, lambda data: fit_polytope(*data.train), hulls)
         cells.append(summary(search()))
         if size == 16:

@@ -17,7 +17,7 @@ from torch_normnets.tasks import fit_graph
 def one_way_grid(side: int, seed: int = 0) -> sparse.coo_array:
     """A town whose streets alternate in direction, with a fast two-way avenue at every eighth."""
     rng = np.random.default_rng(seed)
-    nodes = np.arange(side * side).reshape(side, side)
+    nodes = np.arange(side * side, dtype=np.int32).reshape(side, side)
     sources, targets, costs = [], [], []
     for streets in (nodes, nodes.T):
         for number, street in enumerate(streets):

@@ -49,6 +49,7 @@ def mixtral():
 
 
 @pytest.mark.filterwarnings("error:.*leaves out")
+@pytest.mark.skipif(transformers.__version__ < "5", reason="its experts are separate layers")
 def test_each_row_of_each_expert_is_a_unit():
     model = mixtral()
     constrain(model, torch.optim.SGD(model.parameters()), Sphere(2.0))
@@ -58,6 +59,7 @@ def test_each_row_of_each_expert_is_a_unit():
         assert_close(x.norm(dim=-1), torch.full(x.shape[:-1], 2.0))
 
 
+@pytest.mark.skipif(transformers.__version__ < "5", reason="its experts are separate layers")
 def test_each_expert_is_a_matrix():
     model = mixtral()
     constrain(model, torch.optim.SGD(model.parameters()), Orthogonal(), params="*.experts.*")

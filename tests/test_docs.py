@@ -4,7 +4,9 @@ import re
 import runpy
 from pathlib import Path
 
+import lightning
 import pytest
+from packaging.version import Version
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -29,6 +31,7 @@ def test_links(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.skipif(Version(lightning.__version__) < Version("2.6"), reason="signatures differ")
 def test_the_reference_matches_the_docstrings():
     built = runpy.run_path(ROOT / "docs/build_api.py")["page"]()
     assert built == (ROOT / "docs/api.md").read_text(encoding="utf-8"), "run docs/build_api.py"

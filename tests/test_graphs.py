@@ -181,7 +181,9 @@ def test_reachability_in_a_dag_with_and_beyond_its_index(budget, monkeypatch):
     edges = rng.permutation(70)[np.sort(rng.integers(70, size=(2, 150)), axis=0)]
     edges = edges[:, edges[0] != edges[1]]
     true = np.isfinite(
-        csgraph.dijkstra(sparse.coo_array((np.ones(edges.shape[1]), edges), (70, 70)))
+        csgraph.dijkstra(
+            sparse.coo_array((np.ones(edges.shape[1]), edges.astype(np.int32)), (70, 70))
+        )
     )
     reachable = reachability.Reachability(nodes, edges)
     assert (reachable(nodes[:, None], nodes) == true).all()

@@ -110,7 +110,7 @@ class Norm(Head):
     ) -> Tensor:
         """The norm of x, where `components(back)` gives those of x, or of −x if `back`."""
         return self._with_options(
-            lambda back: self.pooling(bend(components(back)) if bend else components(back)),
+            lambda back: self.pooling(components(back) if bend is None else bend(components(back))),
             euclidean,
         )
 

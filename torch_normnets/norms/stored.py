@@ -55,5 +55,5 @@ def is_whole(head: nn.Module, state: dict[str, Any], prefix: str, metadata: dict
 
 def is_filling_missing_keys() -> bool:
     """Hugging Face's `from_pretrained` assigns uninitialised memory for a key that a file lacks."""
-    frames = islice(traceback.walk_stack(sys._getframe()), 8)
+    frames = islice(traceback.walk_stack(sys._getframe()), 12)
     return any(frame.f_code.co_name.startswith("_move_missing_keys") for frame, _ in frames)

@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+from unittest import mock
 
 import torch
 from lightning.pytorch import strategies
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from examples.road_distances import one_way_grid
 from tests.training import KINDS, Recorder, Reference, Regression, batches, trainer
-from torch_normnets import DeepNorm, LagrangeConstraint
+from torch_normnets import DeepNorm, LagrangeConstraint, NormDistance
 from torch_normnets.callbacks import (
     DualAscent,
     Lipschitz,
@@ -28,6 +29,7 @@ from torch_normnets.constraints import Sphere
 from torch_normnets.constraints.weights.sharding import gathered
 from torch_normnets.datamodules import GraphDataModule, HullDataModule
 from torch_normnets.diagnostics import Distortion, RelativeError, TriangleViolations
+from torch_normnets.norms import stored
 from torch_normnets.tasks import GraphDistance, NormRegression
 
 
@@ -111,6 +113,30 @@ def check_callbacks(name):
             all_at_once(model_class, ckpt_path=path, strategy=strategy(name), devices=2), unbroken
         )
     return unbroken
+
+
+class WithHead(Sharded):
+    def __init__(self):
+        super().__init__()
+        self.head = NormDistance(DeepNorm(2, hidden=(4,), learn_gain=False))
+
+    def training_step(self, batch, batch_idx):
+        return self.head(self(batch[0]), batch[1]).mean()
+
+    def configure_model(self):
+        fsdp.fully_shard(self.head, mesh=self.device_mesh["data_parallel"])
+        super().configure_model()
+
+
+def check_a_distributed_checkpoint_from_before_the_gain():
+    def run(*extra, **resume):
+        options = {"strategy": strategy("fsdp2"), "devices": 2, "enable_checkpointing": bool(extra)}
+        trainer(*extra, max_epochs=2, **options).fit(model := WithHead(), **resume)
+        return [gathered(x.detach()) for x in model.parameters()]
+
+    with mock.patch.object(stored, "is_asking_for_keys", return_value=True):  # only the old keys
+        unbroken = run(ModelCheckpoint("old", "{epoch}", save_top_k=-1))
+    assert_close(run(ckpt_path="old/epoch=0.ckpt"), unbroken)
 
 
 def check_absent_and_indexed_entries():
@@ -237,6 +263,8 @@ if __name__ == "__main__":
         for name in sys.argv[1:]:
             if name != "fsdp2" or can_shard_on_cpus():
                 assert_close(check_callbacks(name), expected, **CLOSE)
+        if can_shard_on_cpus():
+            check_a_distributed_checkpoint_from_before_the_gain()
         check_absent_and_indexed_entries()
         check_metrics_and_data()
         check_tasks()

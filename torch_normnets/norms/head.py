@@ -109,6 +109,18 @@ class Head(nn.Module):
         super().__setstate__({"learn_gain": False} | state)  # a whole head, pickled in version 1
         self._parameters.setdefault("gain_terms", None)
 
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        has_our_options = type(self).get_extra_state is Head.get_extra_state
+        if (
+            has_our_options
+            and self._gain_holder().gain_terms is None
+            and stored.is_asking_for_keys()
+        ):
+            del destination[prefix + stored.OPTIONS_KEY]  # the checkpoint may be of version 1
+
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any
     ) -> None:

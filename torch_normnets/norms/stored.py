@@ -57,3 +57,12 @@ def is_filling_missing_keys() -> bool:
     """Hugging Face's `from_pretrained` assigns uninitialised memory for a key that a file lacks."""
     frames = islice(traceback.walk_stack(sys._getframe()), 12)
     return any(frame.f_code.co_name.startswith("_move_missing_keys") for frame, _ in frames)
+
+
+def is_asking_for_keys() -> bool:
+    """Lightning loads a distributed checkpoint into a state dict, and fails on a key it lacks."""
+    return "torch.distributed.checkpoint.state_dict" in sys.modules and any(
+        frame.f_code.co_name == "_load_checkpoint"
+        and frame.f_globals.get("__name__", "").endswith("strategies.model_parallel")
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )

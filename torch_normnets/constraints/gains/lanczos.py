@@ -40,9 +40,12 @@ def largest_triplets(matrices: Tensor, run: Run, generator: torch.Generator) -> 
         noise = torch.randn(run.depth, count, run.width, size, generator=generator, device="cpu")
         basis, images = _krylov(matrices, noise.mul_(1e-5).to(matrices))
     gram = (images.mH @ images).cpu()  # a GPU is slow at small eigenproblems
-    is_finite = gram.diagonal(0, -2, -1).real.sum(-1, keepdim=True).isfinite()
-    squares, mix = torch.linalg.eigh(gram.where(is_finite[..., None], 0))
-    values = squares.relu().sqrt().where(is_finite, torch.nan).to(matrices.device)
+    trace = gram.diagonal(0, -2, -1).real.sum(-1, keepdim=True).clamp(min=1e-30)
+    # Some LAPACKs fail on tiny entries. A NaN stays out of it, and returns with the trace.
+    squares, mix = torch.linalg.eigh(
+        (gram / trace[..., None]).where(trace.isfinite()[..., None], 0)
+    )
+    values = (squares.relu() * trace).sqrt().to(matrices.device)
     mix = mix.to(matrices.device)
     left = images @ (mix * values.clamp(min=1e-18).reciprocal().unsqueeze(-2))
     return Triplets(left, values, mix if basis is None else basis @ mix)

@@ -100,7 +100,7 @@ class Driver:
         groups = optimizer.param_groups  # not as a list, since the first parameter mostly decides
         has_gradients = any(p.grad is not None for group in groups for p in group["params"])
         self._is_prepared, self._originals = True, []
-        is_feigned = not optimizer.state and hooks.is_making_state(optimizer)
+        is_feigned = not optimizer.state and hooks.is_making_state()
         self._is_real = has_gradients and share > 0 and not is_feigned
         if self._is_real:
             scale = _pending_scale(optimizer, scaler)
@@ -230,7 +230,7 @@ class Driver:
             self.abandon()
             for limit in self.limits:
                 limit.weights.of(optimizer)  # notices layers that were added
-            if not hooks.is_making_state(optimizer):
+            if not hooks.is_making_state():
                 self.enforce()
             return
         self._step, self._is_prepared, self._opened_by = None, False, None

@@ -61,7 +61,7 @@ def _enable_hooks(optimizer: Any) -> None:
     optimizer.step = MethodType(hooked, optimizer)
 
 
-def is_making_state(optimizer: Optimizer) -> bool:
+def is_making_state() -> bool:
     """Distributed checkpoints take a step on zero gradients, so that an optimizer has a state."""
     if "torch.distributed.checkpoint.state_dict" not in sys.modules:
         return False

@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 
 from torch import Tensor, nn
 
+from torch_normnets.constraints.weights.precision import at_least_single
 from torch_normnets.norms.pooling import Pooling
 
 _FIRST_POWER, _LAST_POWER = 30.0, 3000.0
@@ -22,8 +23,7 @@ def maxima(head: nn.Module) -> list[Pooling]:
 def soft_maximum(components: Tensor, progress: float) -> Tensor:
     """Over the last axis. It sharpens as `progress` goes from 0 to 1."""
     power = _FIRST_POWER * (_LAST_POWER / _FIRST_POWER) ** progress
-    wide = components.float() if components.element_size() < 4 else components
-    logs = wide.clamp(min=1e-30).log()
+    logs = at_least_single(components).clamp(min=1e-30).log()
     # Far lower terms would only be denormal numbers, which are slow.
     logs = logs.clamp(min=logs.detach().amax(-1, keepdim=True) - 50 / power)
     return ((power * logs).logsumexp(-1) / power).exp().to(components.dtype)

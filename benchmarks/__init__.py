@@ -7,6 +7,7 @@ NAMES = (
     "choice",
     "index",
     "projection",
+    "optimum",
     "lipschitz",
     "architectures",
     "interfaces",

@@ -17,6 +17,7 @@ CALLBACKS = {
     "MaxNorm, per tensor": lambda: MaxNorm(1.0, per="tensor"),
     "MaxNorm, global": lambda: MaxNorm(1.0, per="global"),
     "Sphere": lambda: Projection(Sphere(1.0)),
+    "Sphere, tangent=False": lambda: Projection(Sphere(1.0), tangent=False),
     "Box": lambda: Projection(Box(-1, 1)),
     "NormPenalty": lambda: NormPenalty(0.1),
     "NormBudget": lambda: NormBudget(1.0),

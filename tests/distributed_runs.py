@@ -191,9 +191,11 @@ def check_shards():
         (lambda: MaxNorm(1.0, per="tensor"), 1),
         (lambda: MaxNorm(2.0, per="global"), 1),
         (lambda: MaxNorm(0.2, p=math.inf), 0),
-        (lambda: Projection(Sphere(1.0)), 1),
+        (lambda: Projection(Sphere(1.0), tangent=False), 1),
+        (lambda: Projection(Sphere(1.0)), 2),
         (lambda: NormBudget(2.0), 2),  # one for the gradient, and one after the step
-        (lambda: NormBudget(1.0, p=1, per="unit"), 2),
+        (lambda: NormBudget(1.0, p=1, per="unit"), None),
+        (lambda: NormBudget(6.0, p=1), None),
         (lambda: MaxNorm(1.0, p=1), None),
         (lambda: MaxNorm(0.2, relative=True, center="initial"), 1),
         (lambda: MaxNorm(0.2, per="global", relative=True, center="initial"), 1),

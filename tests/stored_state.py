@@ -62,6 +62,36 @@ def save_anchored(path):
     torch.save(anchored_run(2)[1], path.with_suffix(".pt"))
 
 
+class StackedExperts(torch.nn.Module):
+    is_transposed = False
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(3, 6, 6) / 4)
+
+
+class Mixture(Regression):
+    def __init__(self):
+        super().__init__()
+        self.experts = StackedExperts()
+
+    def forward(self, x):
+        return self.last((self.first(x) @ self.experts.weight.mT).tanh().mean(0))
+
+
+def experts_run(epochs, **resume):
+    """Format 2 pools the experts, and has a mean gradient for a budget with p = 1."""
+    model = Mixture()
+    limits = [
+        NormBudget(0.9, relative=True, params="experts", per="tensor"),
+        NormBudget(6.0, p=1, params="first"),
+        Lipschitz(1.5, relative=True, params="experts"),
+    ]
+    fitter = trainer(*limits, max_epochs=epochs)
+    fitter.fit(model, batches(), **resume)
+    return fitter, model, limits
+
+
 def norm_run(**options):
     task = NormRegression(scrambled(tn.DeepNorm(2, hidden=(4, 4))), polytopes=False)
     return (
@@ -112,6 +142,7 @@ if __name__ == "__main__":
         "automatic.ckpt": save_constrained("auto"),
         "automatic_2.ckpt": save_constrained("auto"),
         "anchored.ckpt": save_anchored,
+        "experts_2.ckpt": lambda path: experts_run(2)[0].save_checkpoint(path),
         "norm_task.ckpt": save_norm_task,
         "graph.pt": save_graph,
         "graph_lower_bound.pt": save_lower_bound,

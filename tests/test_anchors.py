@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+from functools import partial
 
 import pytest
 import scipy.linalg
@@ -78,7 +79,8 @@ def test_each_set_is_scaled_and_moved(onto, p, per, blocks, relative, center, de
     model = nn.Sequential(nn.Linear(3, 4, False), nn.Conv1d(4, 6, 2, bias=False)).to(device)
     first = grouped([x.detach().clone() for x in model.parameters()], per, blocks)
     optimizer = sgd(model)
-    constrain(model, optimizer, onto, per=per, relative=relative, center=center, blocks=blocks)
+    options = {"per": per, "relative": relative, "center": center, "blocks": blocks}
+    constrain(model, optimizer, onto, tangent=False, **options)
     free = grouped(jump(model, optimizer), per, blocks)
     for found, x, start in zip(
         grouped([*model.parameters()], per, blocks), free, first, strict=True
@@ -134,7 +136,7 @@ def test_a_sparse_embedding_and_its_padding_row():
 def test_each_gate_of_an_lstm_is_a_matrix_and_each_part_of_its_bias_a_vector():
     lstm = nn.LSTM(3, 5)
     optimizer = sgd(lstm)
-    constrain(lstm, optimizer, Orthogonal(), params="weight_hh_l0", blocks=4)
+    constrain(lstm, optimizer, Orthogonal(), params="weight_hh_l0", blocks=4, tangent=False)
     constrain(lstm, optimizer, Sphere(2.0), params="bias_ih_l0", blocks=4)
     free = jump(lstm, optimizer)[1]
     for gate, x in zip(lstm.weight_hh_l0.chunk(4), free.chunk(4), strict=True):
@@ -154,12 +156,36 @@ class TinyExperts(nn.Module):
 def test_blocks_of_stacked_experts(p):
     model = TinyExperts()
     with Projection(Ball(1.0, p), per="tensor", blocks=2).attach(model, sgd(model)):
-        assert_close(torch.stack([x.norm(p) for x in model.gate_up.chunk(2, 2)]), torch.ones(2))
+        blocks = model.gate_up.chunk(2, 2)
+        assert_close(torch.stack([x.flatten(1).norm(p, 1) for x in blocks]), torch.ones(2, 3))
     model = TinyExperts()
     first = torch.linalg.matrix_norm(model.gate_up.unflatten(2, (2, 2)).transpose(1, 2), 2)
     Projection(SpectralBall(0.5), relative=True, blocks=2).attach(model, sgd(model))
     now = torch.linalg.matrix_norm(model.gate_up.unflatten(2, (2, 2)).transpose(1, 2), 2)
     assert_close(now, first / 2)
+
+
+@pytest.mark.parametrize(
+    ("make", "p"),
+    [
+        (partial(MaxNorm, 0.5), 2),
+        (partial(MaxNorm, 0.5, p=1), 1),
+        (partial(Projection, Sphere(0.5)), 2),
+        (partial(NormBudget, 0.5), 2),
+    ],
+)
+@pytest.mark.parametrize("relative", [False, True])
+def test_each_expert_is_a_tensor(make, p, relative):
+    model = nn.ModuleList([TinyExperts(), nn.ConvTranspose1d(3, 3, 9, groups=3, bias=False)])
+    model[0].gate_up.data *= torch.tensor([1.0, 2, 4])[:, None, None]
+
+    def norms():
+        return torch.stack([x.norm(p) for x in (*model[0].gate_up, model[1].weight)])
+
+    first, optimizer = norms(), sgd(model, 0)
+    make(per="tensor", relative=relative).attach(model, optimizer, steps=1)
+    jump(model, optimizer, 0)
+    assert_close(norms(), 0.5 * first if relative else torch.full((4,), 0.5))
 
 
 @pytest.mark.parametrize("lr", ["auto", 0.5])

@@ -1,17 +1,18 @@
 """The default rule of NormBudget, against exact solutions."""
 
+import copy
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from scipy.optimize import brentq
 from sklearn.linear_model import lars_path
 from torch import nn
 from torch.testing import assert_close
 
-from tests.training import Regression, batches, repeated, trainer
+from tests.training import Regression, batches, repeated, resuming, trainer
 from torch_normnets.callbacks import MaxNorm, NormBudget
 
 OPTIMIZERS = {
@@ -166,3 +167,111 @@ def test_a_fit_that_stops_while_they_come_in_returns_weights_that_are_inside():
         trainer(budget, max_epochs=1000).fit(model, batches())
     assert torch.cat([model.first.weight, model.last.weight.T], 1).norm() < 0.50001
     assert budget.satisfied
+
+
+def test_a_loose_l1_budget_does_no_harm():
+    x = torch.randn(512, 20)
+    y = x[:, :1].relu() - x[:, 1:2].abs()
+    net = nn.Sequential(
+        nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1)
+    )
+    optimizer = torch.optim.Adam(net.parameters(), 1e-2)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 600)
+    NormBudget(100, p=1).attach(net, optimizer, steps=600)
+    for _ in range(600):
+        optimizer.zero_grad()
+        (error := (net(x) - y).square().mean()).backward()
+        optimizer.step()
+        schedule.step()
+    assert error / y.var() < 0.001
+    assert sum(layer.weight.abs().sum() for layer in net[::2]) < 100.001
+
+
+@pytest.mark.parametrize("p", [1, 2])
+def test_a_budget_that_is_never_reached_changes_no_bit(p):
+    def run(*callbacks):
+        torch.manual_seed(0)
+        x, y, layer = regression()
+        return fit(layer, x, y, OPTIMIZERS["Adam"], *callbacks, steps=100)
+
+    free = run()
+    budget = NormBudget(1.001 * free.flatten(1).norm(p, 1).max().item(), p=p)
+    assert torch.equal(run(budget), free)
+    assert budget.multiplier == 0
+
+
+@pytest.mark.parametrize("p", [1, 2])
+@pytest.mark.parametrize("per", ["global", "unit"])
+@pytest.mark.parametrize("is_second_fit", [False, True])
+def test_a_layer_that_is_frozen_no_longer_moves(p, per, is_second_fit):
+    class Freezing(Regression):
+        def on_train_epoch_start(self):
+            if self.current_epoch == 1:
+                self.freeze_first()
+
+        def freeze_first(self):
+            self.frozen = self.first.requires_grad_(False).weight.clone()
+            self.zero_grad()
+
+    model, budget = Freezing(), NormBudget(0.5, p=p, per=per)
+    if is_second_fit:
+        trainer(budget, max_epochs=1).fit(model, batches())
+        model.freeze_first()
+    trainer(budget, max_epochs=3).fit(model, batches())
+    assert torch.equal(model.first.weight, model.frozen)
+    assert model.last.weight.data.norm(p, None if per == "global" else 1).max() == pytest.approx(
+        0.5
+    )
+
+
+@pytest.mark.parametrize(("p", "limit"), [(1, 12.0), (2, 2.0)])
+def test_a_used_budget_leaves_a_fresh_model_alone(p, limit):
+    budget = NormBudget(limit, p=p)
+    trainer(budget, max_epochs=3).fit(Regression(), batches())
+    assert budget.multiplier > 0
+    model = Regression(optimizer=partial(torch.optim.SGD, lr=0))
+    trainer(budget, max_epochs=1).fit(model, batches())
+    assert_close(model.state_dict(), Regression().state_dict(), rtol=0, atol=0)
+    assert budget.multiplier == 0
+
+
+def total_norm(state, p):
+    return torch.cat([state["first.weight"], state["last.weight"].T], 1).norm(p).item()
+
+
+class Validated(Regression):
+    seen = ()
+
+    def validation_step(self, batch, batch_idx):
+        self.seen += (copy.deepcopy(self.state_dict()),)
+        self.log("loss", self.parts(batch)[0])
+
+
+@pytest.mark.parametrize("p", [1, 2])
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_what_is_validated_and_saved_is_inside_while_the_weights_come_in(p, weights_only, tmp_path):
+    model = Validated()
+    saver = ModelCheckpoint(tmp_path, monitor="loss", save_weights_only=weights_only)
+    callbacks = NormBudget(0.3, p=p), EarlyStopping("loss", 1e3, patience=1), saver
+    with pytest.warns(UserWarning, match="still bringing the weights in"):
+        trainer(*callbacks, max_epochs=1000, enable_checkpointing=True).fit(
+            model, batches(), batches(1)
+        )
+    saved = torch.load(saver.best_model_path, weights_only=True)["state_dict"]
+    assert [total_norm(state, p) for state in (*model.seen, saved)] == pytest.approx([0.3] * 3)
+    assert any(torch.equal(saved["last.weight"], state["last.weight"]) for state in model.seen)
+
+
+@pytest.mark.parametrize("p", [1, 2])
+def test_validating_saving_and_resuming_do_not_disturb_the_entry(p, tmp_path):
+    def run(*saver, validation=None, **resume):
+        model = Validated()
+        fitter = trainer(
+            NormBudget(0.3, p=p), *saver, max_steps=60, enable_checkpointing=bool(saver)
+        )
+        fitter.fit(model, repeated(2), validation, **resume)
+        return model.state_dict()
+
+    plain, saver = run(), ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
+    assert_close(run(saver, validation=batches(1)), plain, rtol=0, atol=0)
+    assert_close(run(**resuming(tmp_path / "step=2.ckpt")), plain, rtol=0, atol=0)

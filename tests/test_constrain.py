@@ -18,6 +18,7 @@ from torch_normnets.constraints import (
     ConstraintSet,
     Orthogonal,
     Simplex,
+    Sparse,
     SpectralBall,
     Sphere,
 )
@@ -208,7 +209,9 @@ def test_selection(params, expected):
         ({"params": "table"}, ValueError, "Pass dim="),
         ({"dim": 2}, ValueError, "dim=2, but embed.weight has 2 axes"),
         ({"per": "row"}, ValueError, "per must be one of"),
-        ({"tangent": True}, ValueError, "suits a Sphere"),
+        ({"onto": Sparse(2), "tangent": True}, ValueError, "neither convex nor smooth"),
+        ({"tangent": "no"}, TypeError, "True, False or None"),
+        ({"onto": Box([0, 0, 0], 1), "params": "embed"}, ValueError, "not broadcast to embed"),
         ({"onto": 3.0}, TypeError, r"Ball\(3.0\)"),
         ({"onto": Orthogonal(), "per": "global"}, ValueError, "matrices"),
         ({"onto": Orthogonal(), "params": "out.bias"}, ValueError, "out.bias is not one"),
@@ -332,3 +335,17 @@ def test_fabric():
     fabric.backward(net.encoder(torch.randn(3, 4)).sum())
     optimizer.step()
     assert_close(net.encoder[2].weight.norm(dim=1), torch.full((4,), 0.1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("per", ["unit", "tensor", "global"])
+@pytest.mark.parametrize("name", ["linear", "conv2d", "transposed-groups", "gpt-2"])
+def test_bounds_broadcast_against_the_weight_as_it_is_stored(name, per, dtype, monkeypatch):
+    monkeypatch.setattr("torch_normnets.constraints.weights.precision.CHUNK", 2)
+    layer = LAYERS[name][0]().to(dtype)
+    low = -0.1 * torch.rand(layer.weight.shape[-1]).double()
+    high = 0.1 * torch.rand(*layer.weight.shape[:-1], 1).double()
+    found = projected(layer, Box(low.tolist(), high), per=per).weight.double()
+    rounding = 1e-3 if dtype == torch.bfloat16 else 1e-8
+    assert_close(found, layer.weight.double().clamp(low, high), rtol=0, atol=rounding)
+    assert_close(found, found.clamp(low, high), rtol=0, atol=1e-8)

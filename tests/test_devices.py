@@ -33,7 +33,8 @@ off_the_cpu = pytest.mark.parametrize("where", ["meta", pytest.param("cuda", mar
     [
         ("MaxNorm", 2 * N + 20),
         ("MaxNorm, per tensor", N + 20),
-        ("Sphere", 3 * N + 20),
+        ("Sphere, tangent=False", 3 * N + 20),
+        ("Sphere", 9 * N + 60),
         ("MaxNorm, global", 20),
         ("Box", 20),
         ("NormPenalty", 20),

@@ -216,3 +216,70 @@ def test_a_subclass_is_taken_if_it_is_named_in_full():
     table = Scaled(4, 2)
     Lipschitz(0.1, params="weight").attach(table, torch.optim.SGD(table.parameters(), 0))
     assert top(table.weight) < 0.101
+
+
+@pytest.mark.parametrize("name", ["linear", "wide linear", "2d"])
+@pytest.mark.parametrize("limit", [0.003, 0.05])
+def test_a_small_distance_in_half_precision(name, limit):
+    make, shape = LAYERS[name]
+    layer = make(bias=False, dtype=torch.bfloat16)
+    first, optimizer = layer.weight.detach().double(), torch.optim.Adam(layer.parameters(), 0.02)
+    Lipschitz(limit, center="initial").attach(layer, optimizer)
+    change = make(bias=False, dtype=torch.float64)
+    for _ in range(5):
+        stretch(layer, shape, optimizer)
+        change.weight.data = layer.weight.detach().double() - first
+        assert 0.3 * limit < gain(change, shape) < 1.01 * limit
+
+
+@pytest.mark.parametrize("name", ["linear", "wide linear", "2d"])
+@pytest.mark.parametrize("size", [1e6, 1e19, 1e30])
+def test_a_huge_step(name, size):
+    make, shape = LAYERS[name]
+    layer = make(bias=False)
+    optimizer = torch.optim.SGD(layer.parameters(), size)
+    Lipschitz(1.0).attach(layer, optimizer)
+    stretch(layer, shape, optimizer)
+    assert 0.7 < gain(layer, shape) < 1.01
+
+
+def test_one_value_just_above_a_flat_spectrum_is_found_at_every_step():
+    layer, values = nn.Linear(512, 512), torch.linspace(0.995, 0, 512)
+    optimizer, values[0] = torch.optim.SGD(layer.parameters(), 0), 1.012
+    Lipschitz(1.0).attach(layer, optimizer)
+    for _ in range(100):
+        layer.weight.data, layer.bias.grad = torch.diag(values), torch.zeros(512)
+        optimizer.step()
+        assert layer.weight[0].norm() < 1.01
+
+
+@pytest.mark.parametrize("name", ["wide linear", "1d many channels", "2d"])
+def test_a_layer_trains_freely_until_it_nears_its_limit_and_never_passes_it(name):
+    make, shape = LAYERS[name]
+    layer = make()
+    free, limit = copy.deepcopy(layer), 3 * gain(layer, shape)
+    optimizers = [
+        torch.optim.Adam(x.parameters(), 0.5 / len(x.weight[0].flatten())) for x in (layer, free)
+    ]
+    Lipschitz(limit).attach(layer, optimizers[0])
+    for step in range(400):
+        for x, optimizer in zip((layer, free), optimizers, strict=True):
+            torch.manual_seed(step)
+            stretch(x, shape, optimizer)
+        if step % 8 == 0:
+            unlimited = gain(free, shape)
+            assert gain(layer, shape) < 1.01 * limit
+            assert unlimited > 0.7 * limit or torch.equal(layer.weight, free.weight)
+            if unlimited > 1.3 * limit:
+                return
+    pytest.fail("the limit never bound")
+
+
+def test_a_wide_kernel_holds_at_every_frequency():
+    layer = nn.Conv2d(96, 96, 3)
+    optimizer = torch.optim.Adam(layer.parameters(), 3e-3)
+    Lipschitz(0.7).attach(layer, optimizer)
+    for _ in range(3):
+        stretch(layer, (96, 4, 4), optimizer)
+    transform = torch.fft.rfft2(layer.weight.detach(), s=(16, 16)).permute(2, 3, 0, 1)
+    assert 0.6 < torch.linalg.matrix_norm(transform, 2).max() < 0.707

@@ -184,3 +184,30 @@ def test_long_vectors_are_measured_exactly():
 def test_bad_arguments(make):
     with pytest.raises(ValueError, match=r"must be|above|needs|axes"):
         make()
+
+
+@pytest.mark.parametrize(
+    ("low", "high"),
+    [([0, 2], [1, 1]), ([0, 0], [1, 1, 1]), ([[0], [0, 0]], 1), ("a", 1), (None, 1)],
+)
+def test_bad_bounds(low, high):
+    with pytest.raises(ValueError, match="Box needs numbers"):
+        Box(low, high)
+
+
+@pytest.mark.parametrize("shape", [(60, 60), (20, 90), (3, 90, 20)])
+@pytest.mark.parametrize("distance", [0, 1e-3, 0.2, 0.7, 3])
+def test_a_matrix_near_an_orthogonal_one_needs_no_svd(shape, distance):
+    start = Orthogonal().project(torch.randn(shape))
+    change = torch.randn(*shape[:-1], 1) * torch.randn(*shape[:-2], 1, shape[-1])
+    x = start + distance * change / torch.linalg.matrix_norm(change, keepdim=True)
+    with mock.patch("torch.linalg.svd", wraps=torch.linalg.svd) as svd:
+        found = Orthogonal().project(x)
+    assert distance > 0.2 or not svd.called
+    for ours, matrix in zip(found.view(-1, *shape[-2:]), x.view(-1, *shape[-2:]), strict=True):
+        assert ours.numpy() == pytest.approx(scipy.linalg.polar(matrix.double())[0], abs=1e-5)
+
+
+def test_a_reflection_is_not_taken_for_a_rotation():
+    found = Rotation().project(torch.diag(torch.tensor([1.0, 1.0, -0.99])))
+    assert_close(found, torch.eye(3))

@@ -114,6 +114,10 @@ def test_fp16_with_a_scaler_and_an_overflow(kind, fused, device):
 
 
 def test_lbfgs_with_line_search(kind):
+    if isinstance(kind, (KINDS["Projection"], KINDS["NormBudget-auto"])):
+        pytest.skip("test_optimum compares these with the exact answer")
+    if isinstance(kind, KINDS["Lipschitz"]):
+        kind.edit = lambda *_: None  # a line search gets projection alone
     optimizer = partial(torch.optim.LBFGS, max_iter=4, line_search_fn="strong_wolfe")
     data = batches(1, 16, torch.float64)
     result = fitted(kind, optimizer=optimizer, data=data, precision="64-true", max_epochs=3)

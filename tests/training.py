@@ -159,7 +159,7 @@ class MaxNormKind(ProjectingKind):
 
 class SphereKind(ProjectingKind):
     def callback(self):
-        return Projection(Sphere(1.0), tangent=True)
+        return Projection(Sphere(1.0))
 
     def edit(self, weights, share=1.0, stepped=None):
         for weight in weights:
@@ -195,6 +195,14 @@ class AnchoredKind(ProjectingKind):
 class LipschitzKind(ProjectingKind):
     def callback(self):
         return Lipschitz(0.9)
+
+    def edit(self, weights, share=1.0, stepped=None):
+        for weight in weights:
+            if torch.linalg.matrix_norm(weight, 2) < 0.9 * 0.9:
+                continue
+            k = 0.03 * weight.norm() / weight.grad.norm()
+            left, values, right = torch.linalg.svd(weight - k * weight.grad, full_matrices=False)
+            weight.grad += left * (values - 0.995 * 0.9).relu() @ right / k
 
     def after(self, weights, quantities):
         for weight in weights:
@@ -249,37 +257,40 @@ class LagrangeKind(Kind):
 class HeldBudgetKind(BudgetKind):
     """The default budget. The weights start at 1.66, and are brought in."""
 
-    held, ceiling, reading = False, None, None
+    def __init__(self):
+        super().__init__()
+        self.latest = {}
 
     def callback(self):
         return NormBudget(1.0)
 
     def start(self, weights, steps):
-        self.ceiling, self.inside_by, self.steps = max(1, self.omega(weights).item()), None, steps
+        self.inside_by, self.steps = None, steps
 
     def term(self, weights, quantity):
         return 0.0
 
     def edit(self, weights, share=1.0, stepped=None):
-        stepped = stepped or weights
-        if self.reading is None:
-            pull = sum((w.grad * w).sum().item() for w in stepped) / share
-            self.reading = -pull * self.ceiling / self.omega(stepped).item() ** 2 * self.held
-            self.multiplier = max(0, 0.9 * self.multiplier + 0.1 * self.reading)
+        stepped, norm = stepped or weights, self.omega(weights).item()
+        self.latest |= {weight: weight.grad.clone() for weight in stepped}
+        self.radius, taken = max(1, norm), 0
+        if norm > 1 - 1e-6 or self.multiplier > 0:
+            outward = -sum((grad * w).sum() for w, grad in self.latest.items()).item() / norm
+            k = 0.01 * norm / self.omega(self.latest.values()).item()
+            taken = max(0, outward - (self.radius - norm) / k)
         for weight in stepped:
-            weight.grad += share * self.multiplier / self.ceiling * weight
-        return self.multiplier / self.ceiling * self.omega(weights) ** 2 / 2
+            weight.grad += taken * weight / norm
+        self.reading = taken * norm / self.radius / share
 
     def note(self, losses, done):
         self.inside_by = self.inside_by or done + self.steps // 10
         self.left = max(1, self.inside_by - done)
 
     def after(self, weights, quantities):
-        norm = self.omega(weights).item()
-        self.ceiling = max(1, min(self.ceiling, norm)) ** (1 - 1 / self.left)
-        self.held, self.reading = norm > self.ceiling or (self.held and self.multiplier > 0), None
-        for weight in weights if self.held else ():
-            weight.mul_(self.ceiling / norm)
+        norm, radius = self.omega(weights).item(), self.radius ** (1 - 1 / self.left)
+        self.multiplier = (0.9 * self.multiplier + 0.1 * self.reading) * (norm >= 0.9 * radius)
+        for weight in weights:
+            weight.mul_(min(1, radius / norm))
 
 
 class AutomaticKind(LagrangeKind):

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from torch_normnets.callbacks import curves
 from torch_normnets.callbacks.averaging import AverageKeeper, repair_checkpoint
+from torch_normnets.callbacks.entering import EnteringWeights
 from torch_normnets.callbacks.report import report
 from torch_normnets.constraints.driver import Driver
 from torch_normnets.constraints.rules.base import Rule, WeightRule
@@ -64,6 +65,7 @@ class Adapter(Callback):
         self._fitted: int | None = None
         self._exits = ExitStack()
         self._pending: dict[str, Tensor] = {}
+        self._entry = EnteringWeights()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._fitted = id(pl_module)
@@ -83,6 +85,7 @@ class Adapter(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         total = trainer.estimated_stepping_batches
         self.driver.clock.total = int(total) if 0 < total < float("inf") else None
+        self._entry.resume(self.driver)
         for ascent in self.ascents.values():
             ascent.discard()
 
@@ -153,7 +156,7 @@ class Adapter(Callback):
     def on_validation_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if self._is_first_batch:  # by now, every hook that swaps weights in has run
             self._is_first_batch = False
-            self.keeper.originals = self.driver.repair(keeps_originals=True)
+            self.keeper.originals = self.driver.repair(keeps_originals=True, in_full=True)
             if trainer.state.fn == "fit" and self._readers and not trainer.sanity_checking:
                 self._publish(trainer)
 
@@ -197,6 +200,7 @@ class Adapter(Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        self._entry.save(checkpoint)
         if self.carriers:
             repair_checkpoint(self.driver, checkpoint)
             return
@@ -204,8 +208,14 @@ class Adapter(Callback):
             self._begin(trainer, partial(self._is_averaged, trainer))
             repair_checkpoint(self.driver, checkpoint)
 
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._entry.load(checkpoint)
+
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._exits.close()
+        self._entry = EnteringWeights()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: Any) -> None:
         self._exits.close()
@@ -249,7 +259,8 @@ class Adapter(Callback):
 
     def _save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self.driver.repair()
-        save(*args, **kwargs)
+        with self._entry.hidden(self.driver):
+            save(*args, **kwargs)
 
     def _log_with_curves(
         self, log: Callable[..., None], metrics: dict, *args: Any, **kwargs: Any

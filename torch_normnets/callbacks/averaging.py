@@ -31,7 +31,7 @@ class AverageKeeper(Callback):
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         while self.originals:
             weight, original = self.originals.popitem()
-            local(weight.tensor).copy_(original)
+            local(weight.tensor).copy_(local(original))
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -53,7 +53,7 @@ def repair_checkpoint(driver: Driver, checkpoint: dict[str, Any]) -> None:
     try:
         for weight in live:
             weight.tensor.data = torch.empty_like(weight.tensor).copy_(saved[weight])
-        for weight in driver.repair(keeps_originals=True) if live else ():
+        for weight in driver.repair(keeps_originals=True, in_full=True) if live else ():
             for key in state.keys() & weight.keys:
                 checkpoint.setdefault(_UNPROJECTED, {})[key], alias = state[key], weight.keys[key]
                 state[key] = weight.tensor.data.as_strided(alias.shape, alias.stride())

@@ -13,24 +13,23 @@ from torch_normnets.constraints.weights.selection import Center, Params, Per, Se
 class NormBudget(StatefulCallback[Budget]):
     """Holds Ω = ‖w‖ₚ^power at or below `max_value`, and trains toward the best weights within that.
 
-    It reads the multiplier α from the gradient, adds α∇Ω to the gradient, and scales the weights
-    back after the step. So the limit holds after every step, and any optimizer reaches the
-    constrained optimum, which projection alone does only under SGD. Weights that start outside are
-    brought in over a tenth of the run, and at most 1,000 steps. While they stay inside, α is 0 and
-    training is unchanged bit for bit.
+    It takes out of the gradient what the budget would undo, and projects after the step. So the
+    limit holds after every step, and any optimizer reaches the constrained optimum. The multiplier
+    α is read from what was taken out. Weights that start outside are brought in over a tenth of the
+    run, and at most 1,000 steps; what a Trainer validates and saves is inside even then. While
+    they stay inside, α is 0 and training is unchanged bit for bit.
 
     It logs the norms, the multipliers, the `violation` Ω − max_value and the share of groups
     `at_limit`.
 
     Args:
         max_value: The budget of each group.
-        p: 1 or 2. With 1, weights that do not earn their share become exactly zero. That keeps a
-            mean gradient as large as the weights, in memory and in checkpoints.
+        p: 1 or 2. With 1, weights that do not earn their share become exactly zero.
         power: 1 limits the norm, and 2 its square.
         params: See `Projection`, also for `per`, `dim`, `blocks` and `name`. Each group has its
             own α.
         lr: A number gives the textbook rule instead: α ← max(0, α + lr (Ω − max_value)), with Ω
-            measured after each step, and no scaling. The limit then holds only as training settles.
+            measured after each step, and no projection. The limit holds only as training settles.
         relative: Divide each group's norm by its norm when the first fit starts.
         center: `"initial"` measures the distance from the weights of that moment.
     """

@@ -42,7 +42,9 @@ class Projection(_Projecting):
         per: What must lie in the set: each hidden `"unit"`, each `"tensor"`, or the `"global"`
             vector of all selected weights. A set of matrices takes each tensor, one unit a row.
         dim: The axis that counts the units. By default it follows from the layer's type.
-        tangent: For a `Sphere`, also remove the radial part of the gradient.
+        tangent: Take out of the gradient what the set would undo, so that any optimizer finds the
+            best weights within it. By default this is done for every convex or smooth set, unless
+            it would change nothing, or the gradient is sparse. False is projection alone.
         relative: Scale the set, for each group, by that group's own norm when the first fit starts.
             Those norms are saved in checkpoints.
         center: `"initial"` places the set around the weights of that moment, such as pretrained
@@ -59,7 +61,7 @@ class Projection(_Projecting):
         params: Params = None,
         per: Per = "unit",
         dim: int | None = None,
-        tangent: bool = False,
+        tangent: bool | None = None,
         relative: bool = False,
         center: Center = None,
         blocks: int = 1,
@@ -73,8 +75,9 @@ class Projection(_Projecting):
 class MaxNorm(_Projecting):
     """After every optimizer step, scales back each hidden unit that is longer than `max_value`.
 
-    Shorter units are left bit for bit. This is `Projection(Ball(max_value, p))`; see it for the
-    other arguments. For p = 1 and inf the nearest point is not a multiple of the unit.
+    Shorter units are left bit for bit. This is the textbook rule, or
+    `Projection(Ball(max_value, p), tangent=False)`; see that for the other arguments. For p = 1 and
+    inf the nearest point is not a multiple of the unit.
 
     Example:
         >>> callback = MaxNorm(3.0, params="encoder.*")
@@ -96,7 +99,7 @@ class MaxNorm(_Projecting):
     ) -> None:
         ball = Ball(arguments.positive("max_value", max_value), p)
         selection = Selection(type(self).__name__, params, per, dim, relative, center, blocks)
-        super().__init__(Projector(selection, ball), name, ball.radius, p=float(p))
+        super().__init__(Projector(selection, ball, tangent=False), name, ball.radius, p=float(p))
 
     @property
     def max_value(self) -> float:

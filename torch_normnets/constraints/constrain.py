@@ -91,7 +91,7 @@ def constrain(
     params: Params = None,
     per: Per = "unit",
     dim: int | None = None,
-    tangent: bool = False,
+    tangent: bool | None = None,
     relative: bool = False,
     center: Center = None,
     blocks: int = 1,
@@ -107,7 +107,8 @@ def constrain(
         per: What must lie in the set: each hidden `"unit"`, each `"tensor"`, or the `"global"`
             vector of all selected weights.
         dim: The axis that counts the units. By default it follows from the layer's type.
-        tangent: For a `Sphere`, also remove the radial part of the gradient before the step.
+        tangent: Take out of the gradient what the set would undo, so that any optimizer finds the
+            best weights within it. See `Projection`. False is projection alone.
         relative: Scale the set, for each group, by that group's norm now.
         center: `"initial"` places the set around the weights as they are now.
         blocks: Split the units into this many equal blocks, and treat each as its own tensor.

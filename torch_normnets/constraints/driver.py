@@ -1,6 +1,6 @@
 """Takes rules through the steps of optimizers, with their closures, scalers and skipped steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import combinations
 from typing import Any
@@ -77,9 +77,14 @@ class Driver:
     def restart(self) -> None:
         """A state was loaded, so a limit that took resumed weights for the start must undo that."""
         if self._originals and self._versions == self._current_versions():
-            for weight, original in self._originals:
-                local(weight.tensor).copy_(original)
+            self.restore(self._originals)
             self.repair()
+
+    @torch.no_grad()
+    def restore(self, originals: Iterable[tuple[Weight, Tensor]]) -> None:
+        """Undo a repair."""
+        for weight, original in originals:
+            local(weight.tensor).copy_(local(original))
 
     def remove(self, rule: Rule) -> None:
         rule.end()
@@ -114,29 +119,37 @@ class Driver:
             self._losses = []
             for rule in self.rules:
                 rule.discard()
+                rule.forget_step()
         self._step, self._is_prepared, self._opened_by = None, False, None
 
     @torch.no_grad()
     def enforce(self) -> None:
         for rule in self.limits:
-            rule.enforce()
+            if not rule.is_entering():
+                rule.enforce()
         self._reconcile()
 
     @torch.no_grad()
-    def repair(self, keeps_originals: bool = False) -> dict[Weight, Tensor]:
-        """Enforce the limits that do not hold, whoever broke them. It waits for the device."""
+    def repair(self, keeps_originals: bool = False, in_full: bool = False) -> dict[Weight, Tensor]:
+        """Enforce the limits that do not hold, whoever broke them. It waits for the device.
+
+        Only `in_full` includes those that are still bringing their weights in.
+        """
         originals: dict[Weight, Tensor] = {}
         if not self.has_started and any(rule.is_waiting() for rule in self.rules):
             return originals  # pretrained weights may yet be loaded, and must be seen as they are
+        limits = [rule for rule in self.limits if not self._is_on_meta(rule)]
+        limits = [rule for rule in limits if in_full or not rule.is_entering()]
         for _ in range(_MOST_ROUNDS):
             broken = []
-            for rule in self.limits:
-                if not self._is_on_meta(rule) and not rule.holds():
+            for rule in limits:
+                if not rule.holds():
                     broken.append(rule)
+                    kept = {weight.name for weight in originals}  # by another limit, perhaps
                     fresh = [
-                        w for w in rule.weights.scope if keeps_originals and w not in originals
+                        w for w in rule.weights.scope if keeps_originals and w.name not in kept
                     ]
-                    originals |= {weight: local(weight.tensor).clone() for weight in fresh}
+                    originals |= {weight: weight.tensor.clone() for weight in fresh}
                     rule.enforce()
             if not any(rule in self._overlapping() for rule in broken):
                 self._versions = self._current_versions()
@@ -243,14 +256,14 @@ class Driver:
         self.clock.done, self.steps_seen = self.clock.done + 1, self.steps_seen + 1
         if isinstance(optimizer, LBFGS) and any(rule.is_adapting() for rule in self.rules):
             hooks.shield_curvature(optimizer)
+        for rule in self.rules:
+            rule.forget_step()
 
     def _reconcile(self) -> None:
         """Limits on the same weights may have broken each other."""
         rules = self._overlapping()
         if not all(rule.only_shrinks for rule in rules):
             self.repair()
-        for rule in rules:
-            rule.after_others()
         if self._watches_writes:
             self._versions = self._current_versions()
 

@@ -8,15 +8,17 @@ frequencies holds at any input size.
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torch_normnets.constraints.weights.layers import is_kind, known_layout
 from torch_normnets.constraints.weights.weight import Weight
 
-MOST_ENTRIES = 2**30
-"""Of a kernel's transform, at 8 bytes each."""
+MOST_ENTRIES = 2**31
+"""Of the working memory for one layer, at 4 bytes each."""
 
 _COMPOUND = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, nn.Bilinear)
 
@@ -55,60 +57,55 @@ class LinearMap:
     def has_frequencies(self) -> bool:
         return math.prod(self.grid) > 1
 
+    def working_entries(self, weight: Weight) -> int:
+        """For each frequency: its rotations, and its matrices or else a vector for each tap."""
+        taps, units = math.prod(self.phase_taps), weight.units // self.pieces
+        fan_in = weight.tensor.numel() // weight.units // math.prod(self.taps)
+        outputs, inputs = (fan_in, units) if self.is_transposed else (units, fan_in)
+        each = self.pieces * inputs * math.prod(self.strides) * min(4 * outputs, 2 * taps)
+        return math.prod(self.grid) // 2 * (each + 12 * taps)
+
     def kernel(self, rows: Tensor) -> Tensor:
-        """`[*phase_taps, pieces, outputs, inputs]`, of stride 1. For a matrix it is a view."""
-        dims = len(self.taps)
+        """`[pieces, outputs, taps, inputs]`, of stride 1. For a matrix it is a view."""
         x = rows.reshape(self.pieces, len(rows) // self.pieces, -1, *self.taps)
-        if not dims:
-            return x
+        if not (dims := len(self.taps)):
+            return x.unsqueeze(2)
         x = x.transpose(1, 2) if self.is_transposed else x  # its adjoint has the same gain
         sizes = [*zip(self.phase_taps, self.strides, strict=True)]
         missing = [n * stride - taps for (n, stride), taps in zip(sizes, self.taps, strict=True)]
-        x = nn.functional.pad(x, [pad for n in reversed(missing) for pad in (0, n)])
+        if any(missing):
+            x = nn.functional.pad(x, [pad for n in reversed(missing) for pad in (0, n)])
         x = x.reshape(*x.shape[:3], *(n for pair in sizes for n in pair))
-        return x.permute(self._order()).flatten(dims + 2).contiguous()
+        return x.permute(self._order()).flatten(dims + 2).flatten(2, -2).contiguous()
 
     def rows(self, kernel: Tensor) -> Tensor:
         """Undo `kernel`."""
         if not (dims := len(self.taps)):
-            return kernel.flatten(0, 1)
+            return kernel.flatten(2).flatten(0, 1)
         order = self._order()
-        x = kernel.unflatten(-1, (-1, *self.strides)).permute([*map(order.index, sorted(order))])
+        x = kernel.reshape(*kernel.shape[:2], *self.phase_taps, -1, *self.strides)
+        x = x.permute([*map(order.index, sorted(order))])
         x = x.reshape(*x.shape[:3], *(x.shape[3 + 2 * i] * self.strides[i] for i in range(dims)))
-        x = x[(..., *map(slice, self.taps))]
+        for axis, taps in enumerate(self.taps, 3):
+            x = x.narrow(axis, 0, taps)
         return (x.transpose(1, 2) if self.is_transposed else x).flatten(2).flatten(0, 1)
 
-    def matrices(self, kernel: Tensor) -> Tensor:
-        """`[frequencies, pieces, outputs, inputs]`."""
-        flat = kernel.flatten(-3)
-        for axis, waves in enumerate(self._waves(kernel)):
-            flat = waves @ flat.to(waves.dtype).flatten(axis + 1)
-            flat = flat.unflatten(-1, (*self.phase_taps[axis + 1 :], -1))
-        return flat.reshape(-1, *kernel.shape[-3:])
-
-    def adjoint(self, matrices: Tensor) -> Tensor:
-        """The gradient in the kernel of the real part of ⟨`matrices`, its own matrices⟩."""
-        waves = self._waves(matrices)
-        flat = matrices.reshape(*map(len, waves), -1)
-        for axis in reversed(range(len(waves))):
-            flat = waves[axis].mH @ flat.flatten(axis + 1)
-        return flat.real.reshape(*self.phase_taps, *matrices.shape[-3:])
-
-    def _waves(self, like: Tensor) -> list[Tensor]:
-        """A Fourier matrix for each axis. Half of the last will do, as the kernel is real."""
+    @cached_property
+    def angles(self) -> Tensor | None:
+        """ω·t for each frequency ω of the grid and each tap t, or None for a matrix."""
         if not self.has_frequencies:
-            return []
-        last = max(axis for axis, n in enumerate(self.grid) if n > 1)
-        dtype, waves = torch.promote_types(like.dtype, torch.complex64), []
-        for axis, (taps, n) in enumerate(zip(self.phase_taps, self.grid, strict=True)):
-            turns = torch.arange(n // 2 + 1 if axis == last else n, device="cpu").double() / n
-            angles = 2 * math.pi * turns[:, None] * torch.arange(taps, device="cpu")
-            waves.append((-1j * angles).exp().to(dtype).to(like.device))
-        return waves
+            return None
+        points = torch.tensor([*product(*map(range, self.grid))], device="cpu")
+        taps = torch.tensor([*product(*map(range, self.phase_taps))], device="cpu")
+        sizes = torch.tensor(self.grid, device="cpu")
+        # The kernel is real, so of ω and −ω the first will do.
+        opposites = torch.tensor(np.ravel_multi_index((-points % sizes).T.numpy(), self.grid))
+        points = points[torch.arange(len(points), device="cpu") <= opposites]
+        return 2 * math.pi * (points.double() / sizes) @ taps.double().T
 
     def _order(self) -> list[int]:
         dims = len(self.taps)
-        return [*range(3, 3 + 2 * dims, 2), 0, 1, 2, *range(4, 4 + 2 * dims, 2)]
+        return [0, 1, *range(3, 3 + 2 * dims, 2), 2, *range(4, 4 + 2 * dims, 2)]
 
 
 def linear_map(owner: str, weight: Weight, layer: nn.Module) -> LinearMap:
@@ -129,7 +126,7 @@ def linear_map(owner: str, weight: Weight, layer: nn.Module) -> LinearMap:
         reason = "its class has a forward of its own, which may scale the result"
         raise refusal(reason, ", or name it there in full if it only applies the weight")
     if not is_kind(layer, "_ConvNd"):
-        return LinearMap(weight.matrices * weight.blocks)
+        return LinearMap(weight.pieces)
 
     conv = vars(layer)
     if _repeats_inputs(conv):
@@ -144,9 +141,8 @@ def linear_map(owner: str, weight: Weight, layer: nn.Module) -> LinearMap:
     pairs = zip(conv["stride"], conv["dilation"], conv["kernel_size"], strict=True)
     strides = tuple(min(s // math.gcd(s, d), taps) for s, d, taps in pairs)
     found = LinearMap(pieces, conv["kernel_size"], strides, conv["transposed"])
-    entries = weight.tensor.numel() // math.prod(found.taps) * math.prod([*strides, *found.grid])
-    if entries // 2 > MOST_ENTRIES:
-        raise refusal(f"its transform would take {4e-9 * entries:.0f} GB")
+    if (entries := found.working_entries(weight)) > MOST_ENTRIES:
+        raise refusal(f"measuring it would take {4e-9 * entries:.0f} GB")
     return found
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from torch_normnets.constraints.weights.anchor import Anchor
 from torch_normnets.constraints.weights.groups import Groups
@@ -33,6 +33,11 @@ class Step:
     """False on the device if a fused optimizer skipped it after an overflow."""
     losses: list[tuple[Tensor, Tensor | float]] = field(default_factory=list)
     """Of its backward passes, each with what a scaler multiplied it by."""
+
+    @property
+    def searches(self) -> bool:
+        """Whether the optimizer goes through many points, which must share one objective."""
+        return isinstance(self.optimizer, LBFGS)
 
 
 class Status(NamedTuple):
@@ -90,6 +95,9 @@ class Rule:
 
     def discard(self) -> None:
         """The gradients so far will not be stepped on."""
+
+    def forget_step(self) -> None:
+        """The step was taken or withheld, so what was kept for it can go."""
 
     def before_retrial(self) -> None:
         """A line search is about to evaluate another point."""
@@ -194,12 +202,13 @@ class WeightRule(Rule):
     def enforce(self) -> None:
         """Put them there."""
 
-    def after_others(self) -> None:
-        """Other limits on the same weights have had their turn."""
+    def is_entering(self) -> bool:
+        """Whether it is still bringing in weights that started outside, a little at each step."""
+        return False
 
     def _place(self, weights: Sequence[Weight]) -> None:
         if self.selection.is_anchored:
-            self.anchor.place(weights, self.first_norms)
+            self.anchor.place(weights, self.first_norms, self.p)
 
 
 def summary(curve: str, by_name: Mapping[str, Tensor]) -> dict[str, Tensor]:

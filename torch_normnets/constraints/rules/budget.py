@@ -23,7 +23,7 @@ class Budget(NormTerm, ABC):
         super().__init__(selection, p, power)
         self.max_value = max_value
         self.layout: dict[str, int] = {}
-        """How many multipliers each weight has, in order. A weight that has joined stays."""
+        """How many multipliers each weight has, in order."""
         self.state = self.init(torch.zeros(int(selection.per == "global"), dtype=torch.float64))
         self.norms = self.skipped = torch.zeros_like(self.state.value)
         """Of each group after the last step, and the count of its updates that were not finite."""
@@ -39,6 +39,10 @@ class Budget(NormTerm, ABC):
     @abstractmethod
     def is_met(self) -> Tensor:
         """For each group."""
+
+    @abstractmethod
+    def members(self) -> list[Weight]:
+        """The weights that count toward it now."""
 
     def regrouped(self, groups: Groups) -> None:
         """Weights have joined, or a state was loaded."""
@@ -56,8 +60,7 @@ class Budget(NormTerm, ABC):
         self._groups, self._stepped = None, {}
 
     def groups(self) -> Groups | None:
-        trained = set(self.weights.trained)
-        members = [w for w in self.weights.selected if w in trained or w.name in self.layout]
+        members = self.members()
         groups = self.weights.groups(members) if members else None
         if groups and groups is not self._groups:
             self._align(groups)
@@ -119,26 +122,32 @@ class Budget(NormTerm, ABC):
 
     def _align(self, groups: Groups) -> None:
         """Keep each known weight's multipliers, and give fresh ones to the others."""
-        layout = {w.name: size for w, size in zip(groups.weights, groups.sizes, strict=True)}
-        if strays := [name for name, size in self.layout.items() if layout.get(name) != size]:
-            raise ValueError(
-                f"This NormBudget holds multipliers for {', '.join(strays[:4])}, which the model "
-                "lacks or has in another size. Make a new NormBudget for each model."
-            )
+        if strays := self.layout.keys() - {weight.name for weight in self.weights.selected}:
+            raise _of_another_model(min(strays))
         table = widened(torch.stack([*self.state, self.skipped]), groups.device)
         if groups.per != "global":
+            known = dict(zip(self.layout, table.T.split([*self.layout.values()]), strict=True))
             zero = table.new_zeros(len(groups))
-            old, table = (
-                table.T.split([*self.layout.values()]),
-                torch.stack([*self.init(zero), zero]),
-            )
-            slots = groups.by_name(table.T)
-            for name, part in zip(self.layout, old, strict=True):
-                slots[name].copy_(part)
+            table = torch.stack([*self.init(zero), zero])
+            for weight, slot in zip(groups.weights, groups.by_name(table.T).values(), strict=True):
+                own = known.get(weight.name, slot)
+                if groups.per == "tensor" and len(own) == weight.blocks:
+                    own = own.repeat(weight.matrices, 1)  # formats 1 and 2 pool the experts
+                if len(own) != len(slot):
+                    raise _of_another_model(weight.name)
+                slot.copy_(own)
         *fields, self.skipped = table
-        self.state, self.layout = type(self.state)(*fields), layout
+        self.state = type(self.state)(*fields)
+        self.layout = {w.name: size for w, size in zip(groups.weights, groups.sizes, strict=True)}
         self.norms = self.measure(groups)
         self.dtype = torch.promote_types(groups.weights[0].tensor.dtype, torch.float32)
+
+
+def _of_another_model(name: str) -> ValueError:
+    return ValueError(
+        f"This NormBudget holds multipliers for {name}, which the model lacks or has in another "
+        "size. Make a new NormBudget for each model."
+    )
 
 
 class TextbookBudget(Budget):
@@ -154,6 +163,11 @@ class TextbookBudget(Budget):
 
     def init(self, value: Tensor) -> State:
         return init(value)
+
+    def members(self) -> list[Weight]:
+        """A weight that has joined stays, so that it keeps its multipliers while it is frozen."""
+        trained = set(self.weights.trained)
+        return [w for w in self.weights.selected if w in trained or w.name in self.layout]
 
     def is_met(self) -> Tensor:
         limit, state = torch.full_like(self.state.value, self.max_value), self.state

@@ -1,229 +1,189 @@
-"""A budget that holds at every step: it reads its multipliers from the gradient, and reprojects."""
+"""A budget that holds at every step: the gradient mapping and the projection, on a ball."""
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.optim import AdamW, Optimizer
+from torch.optim import Optimizer
 
-from torch_normnets.constraints.multipliers import boundary
+from torch_normnets.constraints.mapping import GradientMapping
 from torch_normnets.constraints.rules.base import Clock, Step
 from torch_normnets.constraints.rules.budget import Budget
-from torch_normnets.constraints.rules.orthant import Orthant
-from torch_normnets.constraints.rules.penalty import gradients_to_edit
-from torch_normnets.constraints.weights.groups import Groups, Tensors
+from torch_normnets.constraints.sets import Ball
+from torch_normnets.constraints.weights.groups import Groups
+from torch_normnets.constraints.weights.points import Points
 from torch_normnets.constraints.weights.selection import Selection
 from torch_normnets.constraints.weights.weight import Weight
 
 _ROUNDING = 4e-6
 _UNKNOWN_RAMP, _LONGEST_RAMP = 20, 1000
+_SMOOTHING = 0.1
+"""The weight of one step's reading in the multiplier, as a batch's is noisy."""
+_RELEASED = 0.9
+"""Below this share of its radius, no probe of a group reaches the boundary."""
+_UNSCHEDULED = -1
+
+
+class State(NamedTuple):
+    value: Tensor
+    """α, for each group. Training depends only on whether it is zero."""
 
 
 class HeldBudget(Budget):
-    """See `multipliers.boundary`. It acts through ‖w‖ₚ^p, and reports α in terms of Ω."""
+    """Each group has a radius of its own, which is larger while it is being brought in."""
 
-    order = 1  # after the penalties, whose gradients it must read
+    order = 1  # after the penalties, whose gradients it must see
     holds_limit = True
-    state: boundary.State
+    state: State
 
     def __init__(self, selection: Selection, p: float, power: float, max_value: float) -> None:
         super().__init__(selection, p, power, max_value)
-        self.orthant = Orthant() if p == 1 else None
         self.only_shrinks = not selection.center
+        self._unit_ball, self._mapping = Ball(1.0, p), GradientMapping(selection.per)
         self._rounding: Tensor | float = 0.0
         """What rounding beside a center can add to each group's norm."""
-        self._held_at = self.radius
         self._inside_by = 0
         """The step by which groups that started outside are in, or 0 if all are."""
         self._clock = Clock()
-        self._proposal: tuple[boundary.State, Tensor] | None = None
-        self._decays: tuple[object, list[Tensor | None]] = (None, [])
+        self._pulls: Tensor | float = 0.0
 
-    def init(self, value: Tensor) -> boundary.State:
-        return boundary.init(value)
+    def init(self, value: Tensor) -> State:
+        return State(value)
 
     def begin(self, model: nn.Module, optimizers: Sequence[Optimizer], clock: Clock) -> None:
         super().begin(model, optimizers, clock)
         self._clock = clock
 
+    def start(self) -> None:
+        super().start()
+        if groups := self.groups():
+            self.regrouped(groups)
+
     def finish(self) -> None:
-        if self._inside_by > 0:
+        if self._inside_by > 0 and not self.holds():
             warnings.warn(
                 f"The fit ended while {self.owner} was still bringing the weights in, so they were "
-                f"scaled the rest of the way at once, by up to {self.state.ceiling.max():.3g}. "
-                "Train for longer, or give the Trainer a length nearer to that of the run.",
+                f"moved the rest of the way at once, from {self.norms.max() / self.radius:.3g} "
+                "times the limit. Train for longer, or give the Trainer a length nearer to that of "
+                "the run.",
                 stacklevel=2,
             )
-            self._inside_by, self.state = 0, self.state._replace(ceiling=self.state.ceiling**0)
+        self._inside_by = 0
 
     def end(self) -> None:
         super().end()
-        self.discard()
-        self._decays = (None, [])
-        if self.orthant:
-            self.orthant.end()
+        self._mapping = GradientMapping(self.selection.per)
+
+    def members(self) -> list[Weight]:
+        """A frozen weight cannot be moved, so it leaves the budget."""
+        return self.weights.trained
 
     def regrouped(self, groups: Groups) -> None:
-        """A group that is outside gets a ceiling where it is."""
+        self.norms = self.measure(groups)
         if (centers := groups.center_norms(self.p)) is not None:
             self._rounding = torch.finfo(self.dtype).eps * groups.relative(centers, self.p)
-        ratios, ceiling = self.norms / self.radius, self.state.ceiling
-        is_outside = ratios > ceiling * (1 + _ROUNDING) + self._rounding / self.radius
-        self.state = self.state._replace(ceiling=ratios.where(is_outside, ceiling))
-        if not ratios.is_meta and (self.state.ceiling > 1).any():
-            self._inside_by = self._inside_by or -1  # set at the next step, when the clock is
+        if not (self._inside_by or self.norms.is_meta) and self._is_outside(self.norms).any():
+            self._inside_by = _UNSCHEDULED  # until the next step, when the clock has been set
+
+    def is_entering(self) -> bool:
+        return self.groups() is not None and self._inside_by != 0
 
     def is_met(self) -> Tensor:
         return self.norms <= self.radius * (1 + _ROUNDING) + self._rounding
 
-    def is_adapting(self) -> bool:
-        return bool(self.state.held.any())
-
     def edit_gradients(self, step: Step) -> None:
         if not (mine := self.weights.of(step.optimizer)) or (groups := self.groups()) is None:
             return
-        if self.radius > self._held_at:  # the groups are no longer on the boundary
-            self.state = self.state._replace(held=torch.zeros_like(self.state.held))
-        self._held_at, state = self.radius, self.state
-        if self.orthant:
-            self.orthant.observe(groups, mine, step.weighting)
-        if state.held.is_cpu and not (state.held.any() or state.value.any()):
+        if self._inside_by:  # validation may have been shown other weights since the last step
+            self.norms = self.measure(groups)
+        # It acts from the step at which a group touches the boundary, until its multiplier is zero.
+        touching = self.radius * (1 - _ROUNDING - 3 * groups.margin) - self._rounding
+        is_active = (self.norms >= touching) | (self.state.value > 0)
+        if is_active.is_cpu and not is_active.any():
             return
-        directions: Sequence[Tensor] = groups.offsets()
-        if step.evaluations <= 1:  # a line search needs one objective throughout
-            reading = self._read(groups, mine, directions, step)
-            finite = reading.nan_to_num(0, 0, 0)
-            self._proposal = boundary.update(state, finite), finite == reading
-        slopes = groups.relative(self._slopes().to(groups.dtype), self.p, self.p)
-        if self.orthant:
-            directions = self.orthant.subgradient(groups, slopes)
-        groups.add_(gradients_to_edit(groups, mine, slopes), directions, step.weighting * slopes)
+        radii = groups.relative(self._radii().where(is_active, torch.inf), self.p, power=-1)
+        if self.p == 2 and not step.searches:
+            pulls = self._mapping.map_lengths(groups, mine, 0, radii * (1 - groups.margin), step)
+        else:
+            pulls = torch.zeros_like(radii)
+            own_radii, own_pulls = groups.by_name(radii), groups.by_name(pulls)
+            pairs = self._mapping.paired(groups.weights, mine, self._unit_ball, step)
+            for points, gradients in pairs:
+                project = partial(points.nearest, self._unit_ball, scales=points.own(own_radii))
+                pull = self._mapping.map_points(points, gradients, project, step)
+                points.own(own_pulls).copy_(pull)
+        self._pulls = pulls / step.weighting
 
     def loss_term(self) -> Tensor | float:
-        if self._proposal is None or (groups := self.groups()) is None:
-            return 0.0
-        return (self._slopes() * self.measure(groups) ** self.p).sum() / self.p
+        return self._mapping.loss_term()
+
+    def is_adapting(self) -> bool:
+        return self._mapping.has_acted()
 
     def after_step(self, step: Step) -> None:
         if not self.weights.of(step.optimizer) or (groups := self.groups()) is None:
             return
-        if self._proposal:
-            self.commit(*self._proposal, groups, step)
-        if self.orthant:
-            self.orthant.after_step(groups, step.took_effect)
-        self.discard()
-        norms, (value, held, ceiling) = self.measure(groups), self.state
+        radii = self._radii()
+        # What was taken out is α∇Ω, and ⟨∇Ω, w⟩ = power × Ω.
+        reading = self._pulls / (self.power * radii**self.power)
         if self._inside_by:
-            ceiling = ceiling.fmin(norms / self.radius).clamp(min=1) ** self._share_still_out()
-        self.state = boundary.State(value, held, ceiling)
-        # A held group stays held, unless it is so far inside that someone else has moved it.
-        is_held = norms > torch.rsub(held, 1, alpha=0.5) * self._largest()
-        self.state = boundary.State(value, is_held.to(value.dtype), ceiling)
-        self._scale(groups, norms, is_held)
+            radii = self.radius * (radii / self.radius) ** self._share_still_out()
+        self._project(groups, radii, step)
+        value = self.state.value.lerp(reading.to(self.state.value), _SMOOTHING)
+        value = value.masked_fill(self.norms < _RELEASED * radii, 0)
+        self.commit(State(value), (value + self.norms).isfinite(), groups, step)
 
-    def discard(self) -> None:
-        self._proposal = None
-        if self.orthant:
-            self.orthant.discard()
+    def forget_step(self) -> None:
+        self._pulls = 0.0
+        self._mapping.discard()
 
     def holds(self) -> bool:
-        if (groups := self.groups()) is None:
-            return True
-        largest = self._largest() * (1 + _ROUNDING) + self._rounding
-        return not (self.measure(groups) > largest).any()
+        groups = self.groups()
+        return groups is None or not self._is_outside(self.measure(groups)).any()
 
     def enforce(self) -> None:
         if groups := self.groups():
-            norms = self.measure(groups)
-            self._scale(groups, norms, norms > self._largest())
-
-    def after_others(self) -> None:
-        """Another budget may have scaled a group up. One that a limit pushed in is not held."""
-        if groups := self.groups():
-            self.enforce()
-            least = self._largest() * (1 - _ROUNDING - 2 * groups.margin) - self._rounding
-            self.state = self.state._replace(held=self.state.held * (self.norms >= least))
+            self._project(groups, torch.full_like(self.norms, self.radius))
 
     def state_dict(self) -> dict[str, Any]:
-        extra = {"inside_by": self._inside_by, "held_at": self._held_at}
-        means = {"gradient_means": self.orthant.state_dict()} if self.orthant else {}
-        return super().state_dict() | extra | means
+        return super().state_dict() | {"inside_by": self._inside_by}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._inside_by, self._held_at = (
-            state.get("inside_by", 0),
-            state.get("held_at", self.radius),
-        )
-        if self.orthant:
-            self.orthant.load_state_dict(state.get("gradient_means", {}))
+        self._inside_by = state.get("inside_by", 0)
 
-    def _scale(self, groups: Groups, norms: Tensor, chosen: Tensor) -> None:
-        factors = torch.div(self._largest() * (1 - groups.margin), norms).to(norms.dtype)
-        factors.masked_fill_(~chosen, 1)
-        groups.scale_(factors)
-        self.norms = norms * factors
+    def _is_outside(self, norms: Tensor) -> Tensor:
+        return norms > self.radius * (1 + _ROUNDING) + self._rounding
+
+    def _radii(self) -> Tensor:
+        """Of each group before the step, in the units of the limit."""
+        radii = torch.full_like(self.norms, self.radius)
+        return radii.fmax(self.norms) if self._inside_by else radii
 
     def _share_still_out(self) -> float:
-        """Of a ceiling's logarithm, after this step. It reaches 0 within a tenth of the run."""
+        """The share of each log(norm / limit) to keep. It is 0 within a tenth of the run."""
         done, total = self._clock.done, self._clock.total
         latest = done + (min(total // 10, _LONGEST_RAMP) if total else _UNKNOWN_RAMP)
-        end = latest if self._inside_by < 0 else min(self._inside_by, latest)
+        end = latest if self._inside_by == _UNSCHEDULED else min(self._inside_by, latest)
         self._inside_by = end if end > done + 1 else 0
         return 1 - 1 / max(1, end - done)
 
-    def _largest(self) -> Tensor | float:
-        return self.state.ceiling * self.radius if self._inside_by else self.radius
-
-    def _slope_per_multiplier(self) -> Tensor | float:
-        return self.power * self._largest() ** (self.power - self.p)
-
-    def _slopes(self) -> Tensor:
-        state = self._proposal[0] if self._proposal else self.state
-        return state.value * self._slope_per_multiplier()
-
-    def _read(
-        self, groups: Groups, mine: list[Weight], directions: Sequence[Tensor], step: Step
-    ) -> Tensor:
-        """The α that cancels each group's outward pull."""
-        grads, size = groups.gradients(mine), self._largest() ** self.p
-        coupled, decoupled = self._weight_decays(groups, step.optimizer)
-        pairs: dict[str, tuple[Tensors, Tensors]] = {"pull": (grads, directions)}
-        if len(mine) < len(directions):  # another optimizer has the rest
-            slopes = self.orthant.signs if self.orthant else directions
-            pairs["size"] = (groups.only(mine, directions), slopes)
-        is_plain = self.p == 2 and not self.selection.is_anchored  # then ⟨w, w⟩ is the size
-        if not is_plain and (coupled is not None or decoupled is not None):
-            pairs["decay"] = (groups.only(mine, groups.tensors()), directions)
-        if decoupled is not None:
-            pairs["gradient"] = (grads, grads)
-        dots = dict(zip(pairs, groups.dots(*pairs.values()), strict=True))
-        # Weight decay does part of the work. An adaptive step is about gradient / its own size.
-        pull, decay = dots["pull"], dots.get("decay", size)
-        if coupled is not None:
-            pull = pull + coupled * (decay * step.weighting)
-        if decoupled is not None:
-            pull = pull.addcmul(decoupled * decay, (dots["gradient"] / groups.entries).sqrt())
-        if "size" in dots:
-            size = groups.relative(dots["size"], self.p, self.p).clamp(min=1e-30)
-        return pull / (size * (-step.weighting * self._slope_per_multiplier()))
-
-    def _weight_decays(self, groups: Groups, optimizer: Optimizer) -> list[Tensor | None]:
-        """For each group, that in the gradient and that beside it; None for none."""
-        decays = [float(group.get("weight_decay", 0)) for group in optimizer.param_groups]
-        if self._decays[0] != (key := (groups, id(optimizer), decays)):
-            kinds: list[dict[int, float]] = [{}, {}]
-            for group, decay in zip(optimizer.param_groups, decays, strict=True):
-                is_apart = isinstance(optimizer, AdamW) or group.get(
-                    "decoupled_weight_decay", False
-                )
-                kinds[is_apart] |= dict.fromkeys(map(id, group["params"]), decay)
-            pairs = [*zip((w.tensor for w in groups.weights), groups.sizes, strict=True)]
-            totals = [[k.get(id(x), 0) * x.numel() / max(1, n) for x, n in pairs] for k in kinds]
-            self._decays = (
-                key,
-                [groups.for_each(t) / groups.entries if any(t) else None for t in totals],
-            )
-        return self._decays[1]
+    def _project(self, groups: Groups, radii: Tensor, step: Step | None = None) -> None:
+        """Put each group within its radius, and note its norm."""
+        norms = self.measure(groups)
+        if self.p == 2:
+            factors = self._unit_ball.factors(norms / radii, groups.margin)
+            groups.scale_(factors)
+            self.norms = norms * factors
+            return
+        own_radii = groups.by_name(groups.relative(radii, self.p, power=-1))
+        is_outside = groups.by_name(norms > radii)
+        for points in Points.of(groups.weights, self._unit_ball, groups.per):
+            zeros = self._mapping.zeros(points, step)
+            if zeros is not None or not norms.is_cpu or points.own(is_outside).any():
+                x = points.read()
+                points.write(points.nearest(self._unit_ball, x, points.own(own_radii), zeros))
+        self.norms = self.measure(groups)

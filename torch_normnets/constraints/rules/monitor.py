@@ -68,6 +68,10 @@ class Monitor(WeightRule):
     def _record(self) -> None:
         self._scope = scope = self.weights.scope
         if scope and not scope[0].tensor.is_meta:
+            for weight in scope:
+                if len(self.first.get(weight.name, ())) == weight.blocks < weight.pieces:
+                    pooled = self.first[weight.name]
+                    self.first[weight.name] = weight.shared_among_experts(pooled, self.p)
             for name, now in self.first_norms(scope).items():
                 if name not in self.first or self.first[name].shape != now.shape:
                     self.first[name] = now.to("cpu", copy=True)

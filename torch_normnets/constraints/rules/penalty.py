@@ -47,10 +47,10 @@ class NormTerm(WeightRule):
             norms = self.measure(groups)
             slopes = (slopes * norms ** (self.power - self.p)).masked_fill_(norms == 0, 0)
         directions = groups.offsets() if self.p == 2 else torch._foreach_sign(groups.offsets())
-        groups.add_(gradients_to_edit(groups, to, slopes), directions, slopes)
+        groups.add_(_gradients_to_edit(groups, to, slopes), directions, slopes)
 
 
-def gradients_to_edit(groups: Groups, of: Sequence[Weight], slopes: Tensor) -> list[Tensor | None]:
+def _gradients_to_edit(groups: Groups, of: Sequence[Weight], slopes: Tensor) -> list[Tensor | None]:
     """A weight without a gradient gets one only under a slope. Even zeros would move it."""
     if unused := [weight for weight in of if weight.tensor.grad is None]:
         by_name = groups.by_name(slopes.expand(len(groups)))

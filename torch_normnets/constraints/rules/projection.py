@@ -3,12 +3,15 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import SGD, Adagrad, Optimizer, SparseAdam
 
+from torch_normnets.constraints.mapping import GradientMapping, Length
+from torch_normnets.constraints.optimizers import scales_each_entry
 from torch_normnets.constraints.rules.base import Clock, Step, WeightRule, shares, summary
 from torch_normnets.constraints.sets import Ball, Box, ConstraintSet, NonNegative, Shell, Sphere
 from torch_normnets.constraints.sets.spectral import SpectralBall
@@ -24,12 +27,15 @@ class Projector(WeightRule):
     order = 2
     holds_limit = True
 
-    def __init__(self, selection: Selection, onto: ConstraintSet, tangent: bool = False) -> None:
+    def __init__(self, selection: Selection, onto: ConstraintSet, tangent: bool | None) -> None:
         axes = getattr(onto, "axes", 1)
         super().__init__(
             replace(selection, needs_units=axes == 1 or (not axes and selection.relative))
         )
-        self.tangent = self.needs_steps = tangent
+        if not (tangent is None or isinstance(tangent, bool)):
+            raise TypeError(f"tangent must be True, False or None, but got {tangent!r}.")
+        self.tangent, self.needs_steps = tangent, tangent is True
+        self._mapping = GradientMapping(selection.per)
         self._violations: dict[str, Tensor] = {}
         self._versions: dict[Weight, int] = {}
         """Of sparse embeddings, when all their rows were last known to be in the set."""
@@ -42,10 +48,10 @@ class Projector(WeightRule):
                 f"{owner} needs a set such as Ball(3.0), or your own subclass of ConstraintSet, "
                 f"but got {onto!r}."
             )
-        if self.tangent and not isinstance(onto, Sphere):
+        if self.tangent and onto.is_convex_or_smooth is False:
             raise ValueError(
-                f"tangent=True stops the gradient from changing lengths, which suits a Sphere but "
-                f"would keep weights from moving freely in {onto}. Leave it out."
+                f"{onto} is neither convex nor smooth, so tangent=True would keep the weights on "
+                "the piece of it where they start. Leave it out."
             )
         if onto.axes == 2 and self.selection.per == "global":
             raise ValueError(f'{onto} is a set of matrices, so it cannot be per="global".')
@@ -62,7 +68,8 @@ class Projector(WeightRule):
             self._box = Box(-onto.radius, onto.radius)
         self._shrinks = bool(p or (self._box and self._box.keeps_zeros))
         self.only_shrinks = self._shrinks and not self.selection.center
-        if self.selection.is_anchored:
+        self._is_box = self._box is not None
+        if self.selection.is_anchored or onto.shape:
             self._box = None  # each entry has bounds of its own
 
     def begin(self, model: nn.Module, optimizers: Sequence[Optimizer], clock: Clock) -> None:
@@ -74,15 +81,38 @@ class Projector(WeightRule):
     def end(self) -> None:
         super().end()
         self._violations, self._versions, self.measures = {}, {}, False
+        self._mapping = GradientMapping(self.selection.per)
 
     def edit_gradients(self, step: Step) -> None:
         super().edit_gradients(step)
         self._versions = {w: v for w, v in self._versions.items() if v == w.tensor._version}
-        if self.tangent and (mine := self.weights.of(step.optimizer)):
-            groups = self.weights.groups(self.weights.trained)
-            points, grads = groups.offsets(), groups.gradients(mine)
-            along, squares = groups.dots((grads, points), (points, points))
-            groups.add_(grads, points, -along / squares.clamp(min=1e-30))
+        if not self._maps_gradients(step.optimizer) or not (
+            mine := self.weights.of(step.optimizer)
+        ):
+            return
+        weights = self.weights.scope if self.selection.per == "global" else mine
+        if isinstance(self._radial, (Ball, Shell)) and not step.searches:
+            if dense := [weight for weight in weights if not _has_sparse_gradient(weight)]:
+                groups = self.weights.groups(dense)
+                low, high = _lengths(groups, self._radial)
+                self._mapping.map_lengths(groups, mine, low, high, step)
+            return
+        has_closed_form = "tangent" in vars(type(self.onto)) and not step.searches
+        for points, gradients in self._mapping.paired(weights, mine, self.onto, step):
+            if has_closed_form:
+                gradients.write(points.tangent(self.onto, gradients.read(), self._scales(points)))
+            else:
+                project = partial(points.nearest, self.onto, scales=self._scales(points))
+                self._mapping.map_points(points, gradients, project, step)
+
+    def loss_term(self) -> Tensor | float:
+        return self._mapping.loss_term()
+
+    def is_adapting(self) -> bool:
+        return self._mapping.has_acted()
+
+    def forget_step(self) -> None:
+        self._mapping.discard()
 
     def after_step(self, step: Step) -> None:
         moved = self.weights.moved_by(step.optimizer)
@@ -99,10 +129,10 @@ class Projector(WeightRule):
             for weight in by_row:
                 rows = weight.tensor.grad._indices()[0]  # type: ignore[union-attr]
                 points = Points([weight.part(rows)], self.onto.axes, "unit")
-                points.write(self._nearest(points, points.read()))
+                points.write(points.nearest(self.onto, points.read(), self._scales(points)))
                 weight.tensor[rows] = points.members[0].tensor
                 self._versions[weight] = weight.tensor._version
-        self._project(moved)
+        self._project(moved, step)
 
     def enforce(self) -> None:
         self._project(self.weights.scope)
@@ -162,14 +192,25 @@ class Projector(WeightRule):
                 "Leave it out with params=, or use a set that keeps zeros, such as Ball or Sphere."
             )
 
+    def _maps_gradients(self, optimizer: Optimizer) -> bool:
+        if self.tangent is not None:
+            return self.tangent
+        is_needless = self._is_box and scales_each_entry(optimizer)
+        return bool(self.onto.is_convex_or_smooth) and not is_needless
+
     def _check_weights(self, onto: ConstraintSet) -> None:
         for weight in self.weights.selected:
+            if not is_lazy(weight.tensor) and not onto.fits(weight.tensor.shape):
+                raise ValueError(
+                    f"Bounds of shape {list(onto.shape)} do not broadcast to {weight.name}, which "
+                    f"is {list(weight.tensor.shape)}. Select their weight with params=."
+                )
             if weight.mask is not None:
                 self.refuse_pruning(weight.name, onto)
             if onto.axes == 2 and not is_lazy(weight.tensor) and weight.tensor.ndim < 2:
                 raise ValueError(f"{onto} needs matrices, but {weight.name} is not one.")
             if onto.is_square and not is_lazy(weight.tensor):
-                rows = weight.units // weight.matrices // weight.blocks
+                rows = weight.units // weight.pieces
                 if rows != (columns := weight.tensor.numel() // weight.units):
                     raise ValueError(
                         f"{onto} needs square matrices, but those of {weight.name} are {rows} by "
@@ -188,7 +229,7 @@ class Projector(WeightRule):
                 "measures another norm. Assign a set of the same kind, or use another callback."
             )
 
-    def _project(self, weights: Sequence[Weight]) -> None:
+    def _project(self, weights: Sequence[Weight], step: Step | None = None) -> None:
         if self.selection.is_anchored:
             self.groups()  # tells each weight where it started
         in_place, others = self._split(weights)
@@ -196,9 +237,9 @@ class Projector(WeightRule):
             _clamp_(self.weights.groups(in_place).tensors(), self._box)
         elif in_place and isinstance(self._radial, (Ball, Shell)):
             _rescale_(self.weights.groups(in_place), self._radial)
-        for points in Points.of(others, self.onto.axes, self.selection.per):
-            old = points.read()
-            points.write(points.with_padding(old, self._nearest(points, old)))
+        for points in Points.of(others, self.onto, self.selection.per):
+            zeros = self._mapping.zeros(points, step)
+            points.write(points.nearest(self.onto, points.read(), self._scales(points), zeros))
         if self.onto.axes < 2:
             self._versions |= {w: w.tensor._version for w in self.weights.sparse if w in weights}
 
@@ -229,29 +270,23 @@ class Projector(WeightRule):
             )
             yield from groups.by_name((norms - inside).abs()).items()
         found: dict[str, list[Tensor]] = {}
-        for points in Points.of(others, self.onto.axes, self.selection.per):
+        for points in Points.of(others, self.onto, self.selection.per):
             old = points.read()
             old = old.to(precision.measuring_dtype(old))
-            change = points.with_padding(old, self._nearest(points, old)) - old
-            name = "" if self.selection.per == "global" else points.members[0].name
+            change = points.nearest(self.onto, old, self._scales(points)) - old
             distances = change.flatten(-max(1, self.onto.axes)).norm(dim=-1)
-            found.setdefault(name, []).append(distances.flatten())
+            found.setdefault(points.name, []).append(distances.flatten())
         yield from ((name, torch.cat(parts)) for name, parts in found.items())
 
-    def _nearest(self, points: Points, x: Tensor) -> Tensor:
-        if (first := scales(points.members, self.selection.per, self.p)) is None:
-            return self._projected(x)
-        x = precision.at_least_single(x)
-        first = first.to(x).view(-1, *[1] * (x.ndim - 1))
-        nearest = self._projected(scaled := x / first)
-        return x.where(nearest == scaled, nearest * first)
+    def _scales(self, points: Points) -> Tensor | None:
+        return scales(points.members, self.selection.per, self.p)
 
-    def _projected(self, points: Tensor) -> Tensor:
-        with torch.autocast("cpu" if points.is_meta else points.device.type, enabled=False):
-            nearest = self.onto.project(points)
-        if nearest.shape != points.shape:
-            raise ValueError(f"{self.onto}.project turned {points.shape} into {nearest.shape}.")
-        return nearest
+
+def _lengths(groups: Groups, onto: Ball | Shell) -> tuple[Length, Length]:
+    """The least and the greatest length that a projection gives each group."""
+    low, high = onto.aims(groups.margin)
+    first = groups.scales(2)
+    return (low, high) if first is None else (low * first, high * first)
 
 
 def _clamp_(tensors: list[Tensor], box: Box) -> None:

@@ -21,7 +21,7 @@ class Ball(ConstraintSet):
                 [0.1000, 0.2000]])
     """
 
-    keeps_zeros = True
+    is_convex_or_smooth = keeps_zeros = True
 
     def __init__(self, radius: float, p: float = 2) -> None:
         self.radius = arguments.positive("radius", radius)
@@ -45,3 +45,7 @@ class Ball(ConstraintSet):
         # `radius / lengths` would multiply by a reciprocal, which can fall short of 1.
         factors = torch.div(self.radius, lengths.clamp(min=self.radius))
         return factors.where(factors == 1, factors * (1 - margin)) if margin else factors
+
+    def aims(self, margin: float) -> tuple[float, float]:
+        """The same as `Shell.aims`."""
+        return 0.0, self.radius * (1 - margin)

@@ -1,6 +1,7 @@
 """The base class of constraint sets."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -22,6 +23,13 @@ class ConstraintSet(ABC):
     axes: int = 1
     """The trailing axes that make one point: 1 for vectors, 2 for matrices, 0 for entries."""
 
+    is_convex_or_smooth: bool | None = None
+    """Set it to True, and any optimizer trains to the constrained optimum: `tangent` is then on by
+    default. False refuses `tangent=True`, which would keep weights on their piece of the set."""
+
+    shape: tuple[int, ...] = ()
+    """For a set of entries that treats them differently: what must broadcast against a weight."""
+
     keeps_zeros: bool = False
     """Whether entries that are zero stay zero, as pruned weights need."""
 
@@ -39,11 +47,28 @@ class ConstraintSet(ABC):
         Leading axes count points, all of the same set: a call may get only some units of a weight.
         """
 
+    def project_with_zeros(self, x: Tensor, zeros: Tensor) -> Tensor:
+        """The nearest point once the entries where `zeros` is true have been set to zero."""
+        return self.project(x.masked_fill(zeros, 0))
+
+    def tangent(self, x: Tensor, gradient: Tensor) -> Tensor:
+        """The part of `gradient` that lies along the set at its point `x`.
+
+        A smooth set may define this, to save a projection in each step. It is not inherited, as a
+        subclass may be another set.
+        """
+        raise NotImplementedError
+
     def violation(self, x: Tensor) -> Tensor:
         """The Euclidean distance to the set from each vector, or each matrix, in `x`."""
         x = x.to(measuring_dtype(x))
         dims = tuple(range(x.ndim))[-max(1, self.axes) :]
         return norms(x - self.project(x), 2, dims).squeeze(dims)
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        """Whether its own `shape` broadcasts to this one."""
+        pairs = zip(reversed(self.shape), reversed(shape), strict=False)
+        return len(self.shape) <= len(shape) and all(own in (1, size) for own, size in pairs)
 
     def __repr__(self) -> str:
         settings = (f"{key}={value!r}" for key, value in vars(self).items() if key[0] != "_")
@@ -54,6 +79,8 @@ class ConstraintSet(ABC):
             raise TypeError(f"{self} needs a floating-point tensor, but got {x.dtype}.")
         if x.ndim < self.axes:
             raise ValueError(f"{self} acts on the last {self.axes} axes, but got {list(x.shape)}.")
+        if not self.fits(x.shape):
+            raise ValueError(f"The bounds of {self} do not broadcast to {list(x.shape)}.")
         if self.is_square and x.shape[-1] != x.shape[-2]:
             raise ValueError(f"{self} needs square matrices, but got {list(x.shape)}.")
         return x

@@ -1,43 +1,71 @@
 """Limits on single entries."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from torch_normnets.constraints.sets.base import ConstraintSet
 from torch_normnets.constraints.weights.precision import inward
 
+Bound = float | Sequence[Any] | Tensor
+
 
 class Box(ConstraintSet):
     """low ≤ xᵢ ≤ high for every entry. Either bound may be infinite.
 
+    A bound is a number, or a list or tensor that broadcasts against the weight as it is stored.
+
     Example:
-        >>> import torch
         >>> Box(-1, 2).project(torch.tensor([-3.0, 0.5, 3.0]))
         tensor([-1.0000,  0.5000,  2.0000])
+        >>> Box([-math.inf, 0], math.inf).project(torch.tensor([[-1.0, -2.0]]))
+        tensor([[-1.,  0.]])
     """
 
     axes = 0
+    is_convex_or_smooth = True
 
-    def __init__(self, low: float, high: float) -> None:
-        if not (low <= high and low < math.inf and high > -math.inf):
+    def __init__(self, low: Bound, high: Bound) -> None:
+        try:
+            lows, highs = _as_tensor(low), _as_tensor(high)
+            self._bounds = torch.stack(torch.broadcast_tensors(lows, highs))
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ValueError(
+                "Box needs numbers, or lists or tensors of them that broadcast against each "
+                f"other, but got {low!r} and {high!r}."
+            ) from error
+        if not ((lows <= highs) & (lows < math.inf) & (highs > -math.inf)).all():
             raise ValueError(f"Box needs numbers with low <= high, but got {low!r} and {high!r}.")
-        self.low, self.high = float(low), float(high)
+        self.low, self.high = lows.tolist(), highs.tolist()
+        self._rounded: dict[tuple[torch.device, torch.dtype], tuple[Any, Any]] = {}
+
+    @property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        return tuple(self._bounds.shape[1:])
 
     @property
     def keeps_zeros(self) -> bool:  # type: ignore[override]
-        return self.low <= 0 <= self.high
+        lows, highs = self._bounds
+        return bool((lows <= 0).all() and (highs >= 0).all())
 
     @property
     def relative_norm(self) -> float | None:  # type: ignore[override]
-        return math.inf if any(0 < abs(x) < math.inf for x in (self.low, self.high)) else None
+        return math.inf if self._bounds.nan_to_num(posinf=0, neginf=0).any() else None
 
     def project(self, x: Tensor) -> Tensor:
         return x.clamp(*self.bounds(self._checked(x)))
 
-    def bounds(self, x: Tensor) -> tuple[float, float]:
-        """The bounds as the type of `x` can hold them."""
-        return inward(self.low, self.high, x), inward(self.high, self.low, x)
+    def bounds(self, x: Tensor) -> tuple[Any, Any]:
+        """The bounds as the type of `x` can hold them: two numbers, or two tensors beside it."""
+        if (key := (x.device, x.dtype)) not in self._rounded:
+            lows, highs = self._bounds
+            both = torch.stack([inward(lows, highs, x.dtype), inward(highs, lows, x.dtype)])
+            low, high = both.to(x.device) if self.shape else both.tolist()
+            self._rounded[key] = low, high
+        return self._rounded[key]
 
 
 class NonNegative(Box):
@@ -48,3 +76,7 @@ class NonNegative(Box):
 
     def __repr__(self) -> str:
         return "NonNegative()"
+
+
+def _as_tensor(bound: Bound) -> Tensor:
+    return torch.as_tensor(bound, dtype=torch.float64, device="cpu").detach()

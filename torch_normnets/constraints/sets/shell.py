@@ -19,7 +19,7 @@ class Shell(ConstraintSet):
                 [1.2000, 1.6000]])
     """
 
-    keeps_zeros = True
+    is_convex_or_smooth = keeps_zeros = True
 
     def __init__(self, min_radius: float, max_radius: float) -> None:
         self.min_radius = arguments.non_negative("min_radius", min_radius)
@@ -36,15 +36,16 @@ class Shell(ConstraintSet):
 
     def factors(self, lengths: Tensor, margin: float) -> Tensor:
         """What vectors of these lengths are multiplied by: exactly 1 inside."""
-        factors = lengths.clamp(*self._aims(margin)) / lengths
+        factors = lengths.clamp(*self.aims(margin)) / lengths
         is_kept = (lengths == lengths.clamp(self.min_radius, self.max_radius)) | _vanished(lengths)
         return factors.masked_fill_(is_kept, 1)
 
     def filling(self, lengths: Tensor, margin: float) -> Tensor:
         """The length of the vector of equal entries that is then added: zero unless it vanished."""
-        return _vanished(lengths).to(lengths.dtype) * self._aims(margin)[0]
+        return _vanished(lengths).to(lengths.dtype) * self.aims(margin)[0]
 
-    def _aims(self, margin: float) -> tuple[float, float]:
+    def aims(self, margin: float) -> tuple[float, float]:
+        """The lengths that short and long vectors are given."""
         low, high = self.min_radius, self.max_radius
         margin = min(margin, (high - low) / (high + low))
         return low * (1 + margin), high * (1 - margin)

@@ -20,6 +20,7 @@ class Simplex(ConstraintSet):
         tensor([0.7500, 0.2500, 0.0000])
     """
 
+    is_convex_or_smooth = True
     relative_norm = 1
 
     def __init__(self, total: float = 1.0) -> None:
@@ -35,6 +36,10 @@ class Simplex(ConstraintSet):
         threshold = (top - depth).to(narrow)
         remainder = (top - threshold - depth).to(narrow)
         return (x - threshold).sub_(remainder).relu_().to(x.dtype)
+
+    def project_with_zeros(self, x: Tensor, zeros: Tensor) -> Tensor:
+        # A sum that falls short would lift them too.
+        return self.project(x.masked_fill(zeros, -torch.inf))
 
 
 def _ascending(x: Tensor) -> Tensor:

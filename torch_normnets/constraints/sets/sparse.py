@@ -15,6 +15,7 @@ class Sparse(ConstraintSet):
         tensor([ 0., -3.,  1.,  0.])
     """
 
+    is_convex_or_smooth = False
     keeps_zeros = True
     relative_norm = None
 

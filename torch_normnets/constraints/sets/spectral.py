@@ -1,11 +1,14 @@
-"""Sets of matrices, by their singular values or eigenvalues. Each costs one decomposition."""
+"""Sets of matrices, by their singular values or eigenvalues."""
 
 import torch
 from torch import Tensor
 
 from torch_normnets import arguments
 from torch_normnets.constraints.sets.base import ConstraintSet
-from torch_normnets.constraints.weights.precision import is_half, margin, widest
+from torch_normnets.constraints.weights.precision import at_least_single, is_half, margin, widest
+
+_MOST_ITERATIONS = 8
+"""Of Newton and Schulz. More would cost as much as an SVD."""
 
 
 class SpectralBall(ConstraintSet):
@@ -17,6 +20,7 @@ class SpectralBall(ConstraintSet):
     """
 
     axes = 2
+    is_convex_or_smooth = True
 
     def __init__(self, radius: float) -> None:
         self.radius = arguments.positive("radius", radius)
@@ -47,10 +51,16 @@ class Orthogonal(ConstraintSet):
     """
 
     axes = 2
+    is_convex_or_smooth = True
 
     def project(self, x: Tensor) -> Tensor:
-        left, _, right = _svd(self._checked(x))
-        return (left @ right).to(x.dtype)
+        if (nearest := _polished(self._checked(x))) is None:
+            left, _, right = _svd(x)
+            nearest = left @ right
+        return nearest.to(x.dtype)
+
+    def tangent(self, x: Tensor, gradient: Tensor) -> Tensor:
+        return _along_orthogonal(x, gradient)
 
 
 class Rotation(ConstraintSet):
@@ -64,12 +74,19 @@ class Rotation(ConstraintSet):
     """
 
     axes, is_square = 2, True
+    is_convex_or_smooth = True
 
     def project(self, x: Tensor) -> Tensor:
-        left, _, right = _svd(self._checked(x))
+        nearest = _polished(self._checked(x))
+        if nearest is not None and (torch.linalg.slogdet(nearest).sign > 0).all():
+            return nearest.to(x.dtype)
+        left, _, right = _svd(x)
         nearest = left @ right
         flips = 1 - torch.linalg.slogdet(nearest).sign[..., None, None]
         return (nearest - flips * left[..., -1:] * right[..., -1:, :]).to(x.dtype)
+
+    def tangent(self, x: Tensor, gradient: Tensor) -> Tensor:
+        return _along_orthogonal(x, gradient)
 
 
 class LowRank(ConstraintSet):
@@ -81,6 +98,7 @@ class LowRank(ConstraintSet):
     """
 
     axes, relative_norm = 2, None
+    is_convex_or_smooth = True
 
     def __init__(self, rank: int) -> None:
         self.rank = arguments.count("rank", rank)
@@ -104,6 +122,7 @@ class PositiveSemidefinite(ConstraintSet):
     """
 
     axes, is_square, relative_norm = 2, True, None
+    is_convex_or_smooth = True
 
     def project(self, x: Tensor) -> Tensor:
         exact = _exact(self._checked(x))
@@ -112,6 +131,38 @@ class PositiveSemidefinite(ConstraintSet):
         clipped = (vectors * values.relu().unsqueeze(-2)) @ vectors.mT
         is_inside = values[..., :1, None] >= 0
         return symmetric.where(is_inside, (clipped + clipped.mT) / 2).to(x.dtype)
+
+
+def _along_orthogonal(x: Tensor, gradient: Tensor) -> Tensor:
+    """g − x sym(xᵀg), for orthonormal columns."""
+    if x.shape[-2] < x.shape[-1]:
+        return _along_orthogonal(x.mT, gradient.mT).mT
+    overlap = x.mT @ gradient
+    return gradient - x @ ((overlap + overlap.mT) / 2)
+
+
+def _polished(x: Tensor) -> Tensor | None:
+    """UVᵀ by Newton and Schulz's iteration, or None if `x` is too far from orthogonal for that.
+
+    With E = xᵀx − I, the step x ← x − xE / 2 leaves an error of about ¾E².
+    """
+    if x.shape[-2] < x.shape[-1]:
+        nearest = _polished(x.mT)
+        return None if nearest is None else nearest.mT
+    if x.is_meta or not x.numel():
+        return None
+    rounding = torch.finfo(at_least_single(x).dtype).eps * x.shape[-1] ** 0.5
+    x = _exact(x)
+    for _ in range(_MOST_ITERATIONS):
+        excess = x.mT @ x
+        excess.diagonal(0, -2, -1).sub_(1)
+        error = torch.linalg.matrix_norm(excess).max().item()  # no eigenvalue is larger
+        if not error < 2:  # a singular value above √3 would change its sign
+            return None
+        x = x - x @ (excess / 2)
+        if error**2 < rounding:
+            return x
+    return None
 
 
 def _svd(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

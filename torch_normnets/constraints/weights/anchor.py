@@ -38,7 +38,7 @@ class Anchor:
         return is_same and {*self.centers, *self.norms} <= {w.name for w in selected}
 
     @torch.no_grad()
-    def place(self, weights: Sequence[Weight], measure: Measure) -> None:
+    def place(self, weights: Sequence[Weight], measure: Measure, p: float) -> None:
         """Record those that are new, and give each its `center` and `first_norms`."""
         if new := [w for w in weights if w.name not in self.centers and w.name not in self.norms]:
             for weight in new:
@@ -52,6 +52,10 @@ class Anchor:
             if self.selection.center:
                 weight.center = self.centers[weight.name] = self._beside(weight)
             if self.selection.relative:
+                if len(self.norms[weight.name]) < weight.pieces:
+                    self.norms[weight.name] = weight.shared_among_experts(
+                        self.norms[weight.name], p
+                    )
                 weight.first_norms = self.norms[weight.name].to(local(weight.tensor).device)
 
     def offload(self) -> None:

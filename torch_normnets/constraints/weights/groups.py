@@ -35,8 +35,9 @@ class Groups:
         self.device = tensors[0].device
         is_wide = any(precision.measuring_dtype(x) == torch.float64 for x in tensors)
         self.dtype = torch.float64 if is_wide else torch.float32
+        self.dtypes = {x.dtype for x in tensors}
         self.margin = max(map(precision.margin, tensors))
-        self.sizes = [weight.units if per == "unit" else weight.blocks for weight in weights]
+        self.sizes = [{"unit": w.units, "tensor": w.pieces, "global": 1}[per] for w in weights]
         """How many groups each weight takes part in."""
         pairs = zip(self._parameters, self.sizes, strict=True)
         self.entries = self.for_each([x.numel() / max(1, size) for x, size in pairs])
@@ -50,7 +51,7 @@ class Groups:
             if x.nbytes >= _LARGE_BYTES
         }
         self._known: dict[tuple[str, float], Tensor | None] = {}
-        self._by_unit = per == "unit" or weights[0].blocks > 1
+        self._by_unit = per == "unit" or max(self.sizes) > 1
         self._dims = [w.fan_in_dims if self._by_unit else (*range(w.tensor.ndim),) for w in weights]
         shapes = [
             [1 if dim in dims else n for dim, n in enumerate(x.shape)]
@@ -85,12 +86,12 @@ class Groups:
 
     def gradients(self, of: Sequence[Weight]) -> list[Tensor | None]:
         """The same for the gradients of those in `of`."""
-        grads = self.only(of, [x.grad for x in self._parameters])
-        return list(map(sharding.local, grads)) if self._mesh else grads
-
-    def only(self, of: Sequence[Weight], xs: Tensors) -> list[Tensor | None]:
         wanted = set(of)
-        return [x if weight in wanted else None for weight, x in zip(self.weights, xs, strict=True)]
+        return self.shards(w.tensor.grad if w in wanted else None for w in self.weights)
+
+    def shards(self, xs: Iterable[Tensor | None]) -> list[Tensor | None]:
+        """This rank's part of tensors that are laid out like the weights."""
+        return list(map(sharding.local, xs) if self._mesh else xs)
 
     def offsets(self) -> list[Tensor]:
         """The same from their centers, without pruned entries. The next call may reuse them."""
@@ -244,7 +245,7 @@ class Groups:
         starts = zip(self.weights, accumulate([0, *self.sizes]), strict=False)
         parts = []
         for w, start in starts:
-            numbers = w.unit_numbers() if self.per == "unit" else w.block_of(w.unit_numbers())
+            numbers = w.unit_numbers() if self.per == "unit" else w.piece_of(w.unit_numbers())
             parts.append(sharding.local_part(numbers + start, w.tensor, w.fan_in_dims))
         return torch.cat([part.flatten().to(self.device) for part in parts])
 

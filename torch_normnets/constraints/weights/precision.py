@@ -33,14 +33,13 @@ def margin(x: Tensor) -> float:
     return 0.55 * torch.finfo(x.dtype).eps if is_half(x) else 0.0
 
 
-def inward(bound: float, toward: float, x: Tensor) -> float:
-    """The nearest number to `bound`, on the side of `toward`, that half precision can hold."""
-    if not is_half(x) or math.isinf(bound):
-        return bound
-    held = torch.tensor(bound, dtype=x.dtype, device="cpu")
-    if (held.item() - bound) * (toward - bound) < 0:
-        held = held.nextafter(torch.tensor(toward, dtype=x.dtype, device="cpu"))
-    return held.item()
+def inward(bounds: Tensor, toward: Tensor, dtype: torch.dtype) -> Tensor:
+    """`bounds` in this type. Half precision rounds each to the side of `toward`."""
+    held = bounds.to(dtype)
+    if not is_half(held):
+        return held
+    is_outside = (held - bounds) * (toward - bounds) < 0
+    return held.nextafter(toward.to(dtype)).where(is_outside, held)
 
 
 def rounded_toward(exact: Tensor, center: Tensor) -> Tensor:
@@ -54,6 +53,10 @@ def rounded_toward(exact: Tensor, center: Tensor) -> Tensor:
 
 def at_least_single(x: Tensor) -> Tensor:
     return x.float() if is_half(x) else x
+
+
+def without_autocast(x: Tensor) -> torch.autocast:
+    return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)
 
 
 def chunks(x: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:

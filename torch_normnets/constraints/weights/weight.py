@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
+from torch_normnets.constraints.weights.layers import is_kind
 from torch_normnets.constraints.weights.precision import at_least_single, rounded_toward
 from torch_normnets.constraints.weights.sharding import gathered, local, local_part
 
@@ -51,7 +52,12 @@ class Weight:
     @property
     def matrices(self) -> int:
         """How many whole matrices it stacks, as experts do. Each is split into the blocks."""
-        return self.stacks if self.tensor.ndim == 3 and self.stacks == len(self.tensor) else 1
+        return 1 if is_kind(self.layer, "_ConvNd") else self.stacks
+
+    @property
+    def pieces(self) -> int:
+        """How many equal runs of its units count as a tensor: each block of each expert."""
+        return self.matrices * self.blocks
 
     @property
     def fan_in_dims(self) -> tuple[int, ...]:
@@ -70,8 +76,12 @@ class Weight:
             numbers = numbers.repeat_interleave(shape[0] // self.blocks)
         return numbers.view(shape)
 
-    def block_of(self, units: Tensor) -> Tensor:
-        return units // max(1, self.units // self.matrices // self.blocks) % self.blocks
+    def piece_of(self, units: Tensor) -> Tensor:
+        return units // max(1, self.units // self.pieces)
+
+    def shared_among_experts(self, norms: Tensor, p: float) -> Tensor:
+        """Formats 1 and 2 have one p-norm for all the experts. Each now gets an equal share."""
+        return norms.repeat(self.matrices) / self.matrices ** (1 / p)
 
     def part(self, units: Tensor | slice) -> "Weight":
         """Some units of a plain matrix. A slice gives a view, and a list of them a copy."""
@@ -79,6 +89,10 @@ class Weight:
         center = None if self.center is None else self.center[at]
         norms = None if self.first_norms is None else self.first_norms[units]
         return replace(self, tensor=self.tensor[at], center=center, first_norms=norms, blocks=1)
+
+    def holding(self, gradient: Tensor) -> "Weight":
+        """Its gradient, to be read and written as it is."""
+        return replace(self, tensor=gradient, center=None)
 
     def offset(self, out: Tensor | None = None) -> Tensor:
         """The weight as the layer uses it, measured from its center. `out` is scratch space."""
@@ -93,13 +107,18 @@ class Weight:
     def as_rows(self, x: Tensor) -> Tensor:
         return self._units_first(x).reshape(self.units, x.numel() // max(1, self.units))
 
-    def write_rows(self, rows: Tensor) -> None:
-        """Undo `read_rows`. Pruned entries keep their values, as do those that did not change."""
-        x, mask = self.tensor, self.mask
+    def from_rows(self, rows: Tensor) -> Tensor:
+        """Undo `as_rows`."""
+        x = self.tensor
         if x.ndim > 1:
             shape = self._units_first(torch.empty(x.shape, device="meta")).shape
             rows = rows.reshape(shape).movedim(1, self.axis + 1)
-        new, x = local_part(rows.reshape(x.shape), x), local(x)
+        return rows.reshape(x.shape)
+
+    def write_rows(self, rows: Tensor) -> None:
+        """Undo `read_rows`. Pruned entries keep their values, as do those that did not change."""
+        x, mask = local(self.tensor), self.mask
+        new = local_part(self.from_rows(rows), self.tensor)
         if self.center is not None:
             center = local(self.center)
             new = x.where(new == local(self.offset()), rounded_toward(center + new, center))

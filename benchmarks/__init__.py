@@ -8,6 +8,7 @@ NAMES = (
     "index",
     "projection",
     "optimum",
+    "orthogonal",
     "lipschitz",
     "architectures",
     "interfaces",

@@ -39,13 +39,6 @@ class Classifier(LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), lr=3e-3, fused=True)
 
-    def weights(self) -> list[Tensor]:
-        return [p.detach() for p in self.parameters() if p.ndim > 1]
-
-    @torch.no_grad()
-    def loss(self) -> float:
-        return nn.functional.cross_entropy(self.net(IMAGES), LABELS).item()
-
 
 def batches(steps: int, size: int = 64) -> Iterator[tuple[Tensor, Tensor]]:
     generator = torch.Generator().manual_seed(0)

@@ -9,8 +9,9 @@ from scipy.sparse.linalg import LinearOperator, eigsh
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
+from benchmarks.architectures import Task, build
 from benchmarks.digits import IMAGES, LABELS
-from benchmarks.timing import ms, parser, race, row, table
+from benchmarks.timing import ms, once, parser, race, row, table
 from torch_normnets.callbacks import Lipschitz, Projection
 from torch_normnets.constraints import SpectralBall
 
@@ -133,6 +134,42 @@ def convolution_times(sizes: Sequence[int], device: str) -> None:
         row(channels, *map(ms, race(*map(stepper, methods), seconds=2)))
 
 
+def resnet_times(is_tiny: bool, device: str) -> None:
+    """The layers start with gains of 1.5 to 3, and the steps of Adam raise them."""
+    limits = {
+        "no limit": None,
+        "100, far away": Lipschitz(100.0),
+        "10, never reached": Lipschitz(10.0),
+        "twice the start, never reached": Lipschitz(2.0, relative=True),
+        "1, which binds": Lipschitz(1.0),
+    }
+    images = torch.randn(2 if is_tiny else 32, 3, 64, 64, device=device)
+    tasks = [build("ResNet", is_tiny)[0].to(device) for _ in limits]
+    warm_up, steps = (0, 1) if is_tiny else (3, 20)
+
+    def stepper(task: Task, limit: Lipschitz | None) -> Callable[[], object]:
+        optimizer = task.configure_optimizers()
+        if limit:
+            limit.attach(task, optimizer)
+
+        def step() -> None:
+            optimizer.zero_grad()
+            task.training_step(images.normal_(), 0).backward()
+            optimizer.step()
+
+        return step
+
+    steppers = list(map(stepper, tasks, limits.values()))
+    rounds = [list(map(once, steppers)) for _ in range(warm_up + steps)][warm_up:]
+    means = [statistics.fmean(times) for times in zip(*rounds, strict=True)]  # some steps do more
+    table("A step of ResNet-18 on 32 images of 64 × 64", "limit", "step", "over a free one")
+    for name, mean in zip(limits, means, strict=True):
+        row(name, ms(mean), f"{mean / means[0]:.2f}")
+    layers = [layer for layer in tasks[-1].modules() if isinstance(layer, nn.Conv2d)]
+    gains = [convolution_gain(x, (x.in_channels, 16, 16)) for x in layers[: 1 if is_tiny else None]]
+    print(f"\nUnder the limit of 1, gains on 16 × 16 end at {min(gains):.3f} to {max(gains):.3f}.")
+
+
 def inside_the_ball(shapes: Sequence[tuple[int, int]], device: str) -> None:
     table("SpectralBall on a matrix that is inside", "shape", "project", "an SVD", "share")
     for shape in shapes:
@@ -153,6 +190,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.only != "gains":
         step_times(*(([8], 1) if quick else ([128, 1024, 2048], 40)), device)
         convolution_times([] if quick else [16, 64, 256], device)
+        resnet_times(quick, device)
         inside_the_ball([(8, 8)] if quick else [(64, 64), (1024, 1024), (4096, 512)], device)
 
 

@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from examples import (
     continual_learning,
     demo,
+    exact_answers,
     fine_tuning,
     hull_questions,
     hull_study,
@@ -34,6 +35,13 @@ def test_demo(tmp_path, capsys):
     assert (tmp_path / "out/contours.png").exists()
     curves = EventAccumulator("out/tensorboard/digits/NormBudget/version_0").Reload()
     assert curves.Scalars("NormBudget/multiplier")[-1].value > 0
+
+
+def test_exact_answers():
+    for found in exact_answers.main([]):
+        exact, ours, alone = found.values()
+        assert ours == pytest.approx(exact, abs=1e-3)
+        assert alone != pytest.approx(exact, abs=5e-3)
 
 
 def test_continual_learning():

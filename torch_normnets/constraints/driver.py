@@ -108,8 +108,8 @@ class Driver:
         is_feigned = not optimizer.state and hooks.is_making_state()
         self._is_real = has_gradients and share > 0 and not is_feigned
         if self._is_real:
-            scale = _pending_scale(optimizer, scaler)
-            step.weighting = scale if share == 1 else share * scale
+            step.scale = _pending_scale(optimizer, scaler)
+            step.weighting = step.scale if share == 1 else share * step.scale
             for rule in self.rules:
                 rule.edit_gradients(step)
 

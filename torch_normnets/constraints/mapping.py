@@ -65,9 +65,9 @@ class GradientMapping:
         self.per = per
         self._latest: dict[Weight, Tensor] = {}
         """Gradients of a global group that several optimizers share."""
-        self.discard()
+        self.forget_step()
 
-    def discard(self) -> None:
+    def forget_step(self) -> None:
         """The step is over."""
         self._zeros: dict[tuple[str, int], Tensor] = {}
         self._searches: dict[tuple[str, int], tuple[Tensor, Tensor]] = {}
@@ -168,7 +168,7 @@ def descending(weights: Sequence[Weight], step: Step) -> Iterator[dict[Weight, T
 
     def as_descended(weight: Weight) -> Tensor:
         sign, decay = by_id[id(weight.tensor)]
-        return (weight.tensor * (decay * step.weighting)).add_(altered[weight], alpha=sign)
+        return (weight.tensor * (decay * step.scale)).add_(altered[weight], alpha=sign)
 
     found |= {weight: as_descended(weight) for weight in altered}
     yield found

@@ -25,8 +25,10 @@ class Clock:
 @dataclass
 class Step:
     optimizer: Optimizer
+    scale: Tensor | float = 1.0
+    """What a scaler has multiplied the gradients by, and the optimizer will divide them by."""
     weighting: Tensor | float = 1.0
-    """What the gradients are multiplied by, for accumulation or by a scaler."""
+    """That, times the share of a full step's batches that they come from."""
     evaluations: int = 0
     """Of its closure. A line search has many."""
     took_effect: Tensor | bool = True

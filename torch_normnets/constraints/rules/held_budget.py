@@ -138,7 +138,7 @@ class HeldBudget(Budget):
 
     def forget_step(self) -> None:
         self._pulls = 0.0
-        self._mapping.discard()
+        self._mapping.forget_step()
 
     def holds(self) -> bool:
         groups = self.groups()

@@ -90,12 +90,12 @@ class Projector(WeightRule):
             mine := self.weights.of(step.optimizer)
         ):
             return
-        weights = self.weights.scope if self.selection.per == "global" else mine
-        if isinstance(self._radial, (Ball, Shell)) and not step.searches:
-            if dense := [weight for weight in weights if not _has_sparse_gradient(weight)]:
-                groups = self.weights.groups(dense)
-                low, high = _lengths(groups, self._radial)
-                self._mapping.map_lengths(groups, mine, low, high, step)
+        is_global = self.selection.per == "global"
+        weights = self.weights.scope if is_global else [w for w in mine if not w.is_sparse]
+        if weights and isinstance(self._radial, (Ball, Shell)) and not step.searches:
+            groups = self.weights.groups(weights)
+            low, high = _lengths(groups, self._radial)
+            self._mapping.map_lengths(groups, mine, low, high, step)
             return
         has_closed_form = "tangent" in vars(type(self.onto)) and not step.searches
         for points, gradients in self._mapping.paired(weights, mine, self.onto, step):
@@ -112,7 +112,7 @@ class Projector(WeightRule):
         return self._mapping.has_acted()
 
     def forget_step(self) -> None:
-        self._mapping.discard()
+        self._mapping.forget_step()
 
     def after_step(self, step: Step) -> None:
         moved = self.weights.moved_by(step.optimizer)

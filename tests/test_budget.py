@@ -275,3 +275,15 @@ def test_validating_saving_and_resuming_do_not_disturb_the_entry(p, tmp_path):
     plain, saver = run(), ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
     assert_close(run(saver, validation=batches(1)), plain, rtol=0, atol=0)
     assert_close(run(**resuming(tmp_path / "step=2.ckpt")), plain, rtol=0, atol=0)
+
+
+def test_the_budget_holds_while_layers_are_frozen_and_thawed_by_turns():
+    model = Regression()
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    NormBudget(2.0).attach(model, optimizer, steps=1000)
+    for step, batch in enumerate(batches(90)):
+        model.first.requires_grad_(step % 3 != 1), model.last.requires_grad_(step % 3 != 2)
+        optimizer.zero_grad()
+        model.training_step(batch, 0).backward()
+        optimizer.step()
+        assert step % 3 or total_norm(model.state_dict(), 2) < 2.0001

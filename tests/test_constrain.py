@@ -349,3 +349,16 @@ def test_bounds_broadcast_against_the_weight_as_it_is_stored(name, per, dtype, m
     rounding = 1e-3 if dtype == torch.bfloat16 else 1e-8
     assert_close(found, layer.weight.double().clamp(low, high), rtol=0, atol=rounding)
     assert_close(found, found.clamp(low, high), rtol=0, atol=1e-8)
+
+
+def test_bounds_for_each_row_of_a_sparse_embedding_and_assigned_ones():
+    table, box = nn.Embedding(4, 2, sparse=True), Box(-5, [[1], [2], [3], [4]])
+    optimizer = torch.optim.SGD(table.parameters(), lr=100)
+    constrain(table, optimizer, box)
+    for rows in ([3, 2, 1, 0], [1, 2]):
+        optimizer.zero_grad()
+        (-table(torch.tensor(rows)).sum()).backward()
+        optimizer.step()
+        assert table.weight[:, 0].tolist() == [1, 2, 3, 4]
+    box.high = 0.5
+    assert box.project(table.weight).max() == 0.5

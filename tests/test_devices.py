@@ -241,7 +241,7 @@ def test_the_calls_that_a_gpu_takes_give_the_same_on_a_cpu(make, per, monkeypatc
 
     expected = run()
     monkeypatch.setattr(Groups, "_uses_foreach", property(lambda _: True, lambda *_: None), False)
-    assert_close(run(), expected, rtol=1e-4, atol=1e-5)
+    assert_close(run(), expected, rtol=1e-4, atol=1e-4)  # Adam magnifies rounding near an L1 zero
 
 
 @pytest.mark.parametrize("name", ["NormBudget", "NormBudget-auto", "DualAscent", "DualAscent-auto"])

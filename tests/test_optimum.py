@@ -78,6 +78,12 @@ def test_each_set_under_each_optimizer(onto, optimizer, device):
     assert_close(found, onto.project(target), rtol=0, atol=0.03 if optimizer is muon else 0.01)
 
 
+def test_a_box_has_exact_zeros_under_an_optimizer_that_mixes_entries():
+    layer, target = square()
+    found = minimized(layer, toward(target, layer), Projection(NonNegative()), optimizer=muon)
+    assert torch.equal(found == 0, target < 0)
+
+
 def test_weights_on_a_simplex_leave_its_center_and_reach_an_exact_zero():
     def run(last, **options):
         layer = nn.Linear(3, 1, bias=False)
@@ -175,7 +181,16 @@ class SaysItIsConvex(ZeroSum):
     is_convex_or_smooth = True
 
 
+class InPlace(ConstraintSet):
+    is_convex_or_smooth = True
+
+    def project(self, x):
+        return x.sub_(x.mean(-1, keepdim=True))
+
+
 class TwiceOrthogonal(Orthogonal):
+    is_convex_or_smooth = True
+
     def project(self, x):
         return 2 * super().project(x)
 
@@ -186,6 +201,7 @@ class TwiceOrthogonal(Orthogonal):
         (ZeroSum(), None, False),
         (ZeroSum(), True, True),
         (SaysItIsConvex(), None, True),
+        (InPlace(), None, True),
         (TwiceOrthogonal(), None, True),
     ],
 )
@@ -242,3 +258,62 @@ def test_bounds_for_each_input_give_bounded_least_squares():
     found = minimized(layer, lambda: (layer(x) - y).square().mean(), Projection(Box(low, high)))
     best = lsq_linear(x.double().numpy(), y[:, 0].double().numpy(), (low, high)).x
     assert found.numpy() == pytest.approx(np.stack([best, best]), abs=1e-3)
+
+
+class OnAGrid(Box):
+    def project(self, x):
+        return (10 * super().project(x)).round() / 10
+
+
+def test_a_subclass_with_its_own_projection_is_not_taken_to_be_convex():
+    layer, target = square()
+    optimizer = partial(torch.optim.SGD, lr=0.5)
+    found = minimized(layer, toward(target, layer), Projection(OnAGrid(-1, 1)), optimizer=optimizer)
+    assert_close(found, OnAGrid(-1, 1).project(target))
+
+
+def constant_steps(layer, loss, optimizer, steps):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("make", "onto"),
+    [
+        (partial(Projection, SpectralBall(0.3)), SpectralBall(0.3)),
+        (partial(Projection, PositiveSemidefinite()), PositiveSemidefinite()),
+        (partial(Lipschitz, 0.3), SpectralBall(0.3)),
+        (partial(NormBudget, 0.3, p=1, per="unit"), Ball(0.3, 1)),
+    ],
+)
+def test_sgd_converges_at_a_constant_rate(make, onto):
+    layer, target = square()
+    optimizer = torch.optim.SGD(layer.parameters(), 0.3)
+    make().attach(layer, optimizer)
+    constant_steps(layer, toward(target, layer), optimizer, 100)
+    assert_close(layer.weight.detach(), onto.project(target), rtol=0, atol=3e-3)
+
+
+@pytest.mark.parametrize("make", [partial(NormBudget, 8.0, p=1), partial(Lipschitz, 2.0)])
+def test_tightening_a_limit_does_not_throw_the_weights_about(make):
+    layer, target, limit = nn.Linear(20, 1, bias=False), 3 * torch.randn(1, 20), make()
+    optimizer = torch.optim.SGD(layer.parameters(), 1e-3, momentum=0.9)
+    limit.attach(layer, optimizer)
+    constant_steps(layer, toward(target, layer), optimizer, 100)
+    limit.max_value /= 4
+    raw = 2 * (layer.weight.detach() - target)
+    constant_steps(layer, toward(target, layer), optimizer, 1)
+    assert layer.weight.grad.norm() <= 2 * raw.norm()
+    assert torch.cosine_similarity(layer.weight, target) > 0.5
+
+
+@pytest.mark.parametrize("make", [partial(NormBudget, 1.0, p=1), partial(Projection, Simplex())])
+def test_no_entry_is_zeroed_at_a_learning_rate_of_zero(make):
+    layer = nn.Linear(51, 1, bias=False)
+    layer.weight.data = torch.tensor([[0.9] + [0.002] * 50])
+    optimizer, before = torch.optim.Adam(layer.parameters(), 0), layer.weight.detach().clone()
+    make().attach(layer, optimizer)
+    constant_steps(layer, lambda: (layer(torch.randn(8, 51)) - 5).square().mean(), optimizer, 50)
+    assert_close(layer.weight.detach(), before)

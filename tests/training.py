@@ -200,7 +200,7 @@ class LipschitzKind(ProjectingKind):
         for weight in weights:
             if torch.linalg.matrix_norm(weight, 2) < 0.9 * 0.9:
                 continue
-            k = 0.03 * weight.norm() / weight.grad.norm()
+            k = max(0.03 * weight.norm() / weight.grad.norm(), self.least_k)
             left, values, right = torch.linalg.svd(weight - k * weight.grad, full_matrices=False)
             weight.grad += left * (values - 0.995 * 0.9).relu() @ right / k
 
@@ -276,7 +276,7 @@ class HeldBudgetKind(BudgetKind):
         self.radius, taken = max(1, norm), 0
         if norm > 1 - 1e-6 or self.multiplier > 0:
             outward = -sum((grad * w).sum() for w, grad in self.latest.items()).item() / norm
-            k = 0.01 * norm / self.omega(self.latest.values()).item()
+            k = max(0.01 * norm / self.omega(self.latest.values()).item(), self.least_k)
             taken = max(0, outward - (self.radius - norm) / k)
         for weight in stepped:
             weight.grad += taken * weight / norm
@@ -349,6 +349,8 @@ class Reference:
 
     def step(self, group, accumulate=1, clip=None, autocast=None):
         quantities, losses = [], []
+        is_sgd = isinstance(self.optimizer, torch.optim.SGD)
+        self.kind.least_k = self.optimizer.param_groups[0]["lr"] if is_sgd else 0
 
         def closure():
             quantities.clear(), losses.clear()

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from torch_normnets.constraints.optimizers import descents
+from torch_normnets.constraints.optimizers import descents, plain_rate
 from torch_normnets.constraints.rules.base import Step
 from torch_normnets.constraints.sets import ConstraintSet
 from torch_normnets.constraints.weights import precision
@@ -29,6 +29,8 @@ Length = Tensor | float
 
 _LEAST_NORM = 1e-12
 """Weights of zero still get a probe, or they could never leave the tip of a cone."""
+_DUST = 10
+"""Momentum carries an entry away from zero for some steps, so dust is this many steps large."""
 
 
 def probe_share(dtype: torch.dtype) -> float:
@@ -46,19 +48,32 @@ def mapped(
     """
     probe = x - (gradient / rate).nan_to_num_(0, 0, 0)
     nearest = project(probe)
-    is_changed = (nearest != probe) & rate.isfinite()
+    is_changed = (nearest != probe) & (rate < torch.inf)
     return ((x - nearest) * rate).where(is_changed, gradient), probe, nearest
 
 
-def probe_rate(norms: Tensor, gradient_norms: Tensor, share: float) -> Tensor:
-    """1 / k, for a probe that is this share of each norm away."""
-    return gradient_norms / (share * norms.clamp(min=_LEAST_NORM))
+def probe_rate(norms: Tensor, gradient_norms: Tensor, share: float, step: Step) -> Tensor:
+    """1 / k, for a probe that is this share of each norm away.
+
+    SGD would oscillate about a probe that is nearer than its own step, so there k is at least lr.
+    """
+    rate = gradient_norms / (share * norms.clamp(min=_LEAST_NORM))
+    lr = plain_rate(step.optimizer)
+    return rate if lr is None else rate / (rate * (lr / step.scale)).clamp(min=1)
+
+
+def started_inside(new: Tensor, gradient_norms: Tensor, dims: tuple[int, ...]) -> Tensor:
+    """Whether each point was in its set, from where the mapping cannot double a gradient.
+
+    One that a tightened limit has left outside must keep its gradient, as it is projected anyway.
+    """
+    return precision.norms(new, 2, dims) <= 2 * gradient_norms
 
 
 class GradientMapping:
     """Maps the gradients of one rule's weights, and keeps what the rest of that step needs.
 
-    Both methods return each group's pull: ⟨what was taken out of its gradient, w⟩.
+    Both `map_` methods return each group's pull: ⟨what was taken out of its gradient, w⟩.
     """
 
     def __init__(self, per: Per) -> None:
@@ -69,7 +84,7 @@ class GradientMapping:
 
     def forget_step(self) -> None:
         """The step is over."""
-        self._zeros: dict[tuple[str, int], Tensor] = {}
+        self._zeros: dict[tuple[str, int], tuple[Tensor, Tensor]] = {}
         self._searches: dict[tuple[str, int], tuple[Tensor, Tensor]] = {}
         self._terms: dict[tuple[str, int], Tensor] = {}
 
@@ -87,13 +102,19 @@ class GradientMapping:
             yield from zip(points, Points.of([*found.values()], onto, self.per), strict=True)
 
     def map_points(
-        self, points: Points, gradients: Points, project: Callable[[Tensor], Tensor], step: Step
+        self,
+        points: Points,
+        gradients: Points,
+        project: Callable[[Tensor], Tensor],
+        step: Step,
+        least_slopes: Tensor | None = None,
     ) -> Tensor:
-        """For any set, by its projection."""
+        """For any set, by its projection. A zero whose gradient is under `least_slopes` is held."""
         x, gradient = (precision.at_least_single(part.read()) for part in (points, gradients))
         dims = (x.ndim - 2, x.ndim - 1) if points.axes == 2 else (x.ndim - 1,)
         share = max(probe_share(weight.tensor.dtype) for weight in points.members)
-        rate = probe_rate(precision.norms(x, 2, dims), precision.norms(gradient, 2, dims), share)
+        gradient_norms = precision.norms(gradient, 2, dims)
+        rate = probe_rate(precision.norms(x, 2, dims), gradient_norms, share, step)
         if step.searches:
             # A line search needs one objective. With the first gradient's shift of the probe held
             # fixed, that is the augmented Lagrangian: the loss + ‖probe − nearest‖² / 2k.
@@ -103,9 +124,14 @@ class GradientMapping:
             self._terms[points.key] = ((probe - nearest).square() * rate).sum() / 2 / step.weighting
         else:
             new, probe, nearest = mapped(x, gradient, project, rate)
-        self._zeros[points.key] = (nearest == 0) & (probe != 0)
+            new = new.where(started_inside(new, gradient_norms, dims), gradient)
+        zeros = (nearest == 0) & (probe != 0)
+        if least_slopes is not None:
+            zeros |= probe.abs() * rate < least_slopes[:, None]
+        self._zeros[points.key] = zeros, x.clone()
+        pulls = precision.dots(new - gradient, nearest, dims).flatten()
         gradients.write(new)
-        return (precision.dots(probe - nearest, nearest, dims) * rate).flatten()
+        return pulls
 
     def map_lengths(
         self, groups: Groups, mine: Sequence[Weight], low: Length, high: Length, step: Step
@@ -113,14 +139,14 @@ class GradientMapping:
         """The closed form for low ≤ ‖w‖₂ ≤ high: the same mapping, of the length alone."""
 
         def project(lengths: Tensor) -> Tensor:
-            return lengths.clamp(min=low).clamp(max=high)
+            return lengths.clamp(low, high)  # type: ignore[arg-type]
 
         with self._gradients(groups.weights, mine, step) as whole:
             offsets, gradients = groups.offsets(), groups.shards(whole)
             dots = groups.dots((gradients, offsets), (offsets, offsets), (gradients, gradients))
             lengths, gradient_norms = dots[1:].sqrt()
             slopes = dots[0] / lengths
-            rate = probe_rate(lengths, gradient_norms, max(map(probe_share, groups.dtypes)))
+            rate = probe_rate(lengths, gradient_norms, max(map(probe_share, groups.dtypes)), step)
             # Rounding leaves a length slightly outside, which is no reason to move.
             taken = mapped(project(lengths), slopes, project, rate)[0] - slopes
             amounts = (taken / lengths).nan_to_num_(0, 0, 0)
@@ -128,12 +154,24 @@ class GradientMapping:
                 groups.add_(gradients, offsets, amounts)
         return amounts * dots[1]
 
-    def zeros(self, points: Points, step: Step | None) -> Tensor | None:
-        """The entries that the set holds at zero. The optimizer's momentum would leave dust."""
-        zeros = self._zeros.get(points.key)
-        if step is None or zeros is None:
+    @property
+    def holds_zeros(self) -> bool:
+        """Whether the projection that ends this step must ask for `zeros`."""
+        return bool(self._zeros)
+
+    def has_mapped(self, points: Points) -> bool:
+        return points.key in self._zeros
+
+    def zeros(self, points: Points, x: Tensor) -> Tensor | None:
+        """Which entries of the stepped `x` are dust that the optimizer has left in place of a zero.
+
+        They are zero in the probe's projection, and small beside the step's largest change. So
+        how fast weights are zeroed follows the learning rate.
+        """
+        if not self.has_mapped(points) or not x.numel():
             return None
-        return zeros if step.took_effect is True else zeros & step.took_effect
+        zeros, before = self._zeros[points.key]
+        return zeros & (x.abs() <= _DUST * (x - before).abs().amax(-1, keepdim=True))
 
     def loss_term(self) -> Tensor | float:
         return sum(self._terms.values(), 0.0)

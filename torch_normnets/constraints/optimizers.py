@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from torch import optim
+from torch import Tensor, optim
 from torch.optim import Optimizer
 
 _ENTRYWISE = (
@@ -44,3 +44,9 @@ def descents(optimizer: Optimizer) -> dict[int, Descent]:
             descent = Descent(-1 if group.get("maximize") else 1, decay)
             found |= dict.fromkeys(map(id, group["params"]), descent)
     return found
+
+
+def plain_rate(optimizer: Optimizer) -> Tensor | float | None:
+    """The largest learning rate, if steps are in proportion to the gradient."""
+    is_plain = isinstance(optimizer, (optim.SGD, optim.ASGD))
+    return max(group["lr"] for group in optimizer.param_groups) if is_plain else None

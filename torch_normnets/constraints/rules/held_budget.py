@@ -29,7 +29,7 @@ _UNSCHEDULED = -1
 
 class State(NamedTuple):
     value: Tensor
-    """α, for each group. Training depends only on whether it is zero."""
+    """α, for each group. It is a reading: the gradient mapping does not use it."""
 
 
 class HeldBudget(Budget):
@@ -47,6 +47,8 @@ class HeldBudget(Budget):
         """What rounding beside a center can add to each group's norm."""
         self._inside_by = 0
         """The step by which groups that started outside are in, or 0 if all are."""
+        self._joined: set[str] = set()
+        """The weights that have had their gentle entry."""
         self._clock = Clock()
         self._pulls: Tensor | float = 0.0
 
@@ -55,11 +57,12 @@ class HeldBudget(Budget):
 
     def begin(self, model: nn.Module, optimizers: Sequence[Optimizer], clock: Clock) -> None:
         super().begin(model, optimizers, clock)
-        self._clock = clock
+        self._clock, self._joined = clock, set()
 
     def start(self) -> None:
         super().start()
         if groups := self.groups():
+            self._joined = set()
             self.regrouped(groups)
 
     def finish(self) -> None:
@@ -85,7 +88,10 @@ class HeldBudget(Budget):
         self.norms = self.measure(groups)
         if (centers := groups.center_norms(self.p)) is not None:
             self._rounding = torch.finfo(self.dtype).eps * groups.relative(centers, self.p)
-        if not (self._inside_by or self.norms.is_meta) and self._is_outside(self.norms).any():
+        # One that is frozen and thawed by turns gets no more, or the budget might never hold.
+        may_enter = not (self._inside_by or self._joined.issuperset(self.layout))
+        self._joined.update(self.layout)
+        if may_enter and not self.norms.is_meta and self._is_outside(self.norms).any():
             self._inside_by = _UNSCHEDULED  # until the next step, when the clock has been set
 
     def is_entering(self) -> bool:
@@ -106,15 +112,10 @@ class HeldBudget(Budget):
             return
         radii = groups.relative(self._radii().where(is_active, torch.inf), self.p, power=-1)
         if self.p == 2 and not step.searches:
-            pulls = self._mapping.map_lengths(groups, mine, 0, radii * (1 - groups.margin), step)
+            low, high = torch.zeros_like(radii), radii * (1 - groups.margin)
+            pulls = self._mapping.map_lengths(groups, mine, low, high, step)
         else:
-            pulls = torch.zeros_like(radii)
-            own_radii, own_pulls = groups.by_name(radii), groups.by_name(pulls)
-            pairs = self._mapping.paired(groups.weights, mine, self._unit_ball, step)
-            for points, gradients in pairs:
-                project = partial(points.nearest, self._unit_ball, scales=points.own(own_radii))
-                pull = self._mapping.map_points(points, gradients, project, step)
-                points.own(own_pulls).copy_(pull)
+            pulls = self._map_points(groups, mine, radii, step)
         self._pulls = pulls / step.weighting
 
     def loss_term(self) -> Tensor | float:
@@ -127,14 +128,13 @@ class HeldBudget(Budget):
         if not self.weights.of(step.optimizer) or (groups := self.groups()) is None:
             return
         radii = self._radii()
-        # What was taken out is α∇Ω, and ⟨∇Ω, w⟩ = power × Ω.
-        reading = self._pulls / (self.power * radii**self.power)
+        reading = self._pulls / self._pull_per_multiplier(radii)
         if self._inside_by:
-            radii = self.radius * (radii / self.radius) ** self._share_still_out()
-        self._project(groups, radii, step)
+            radii = self.radius * (radii / self.radius) ** self._advance_entry()
+        self._project(groups, radii)
         value = self.state.value.lerp(reading.to(self.state.value), _SMOOTHING)
         value = value.masked_fill(self.norms < _RELEASED * radii, 0)
-        self.commit(State(value), (value + self.norms).isfinite(), groups, step)
+        self.commit(State(value), value + self.norms < torch.inf, groups, step)
 
     def forget_step(self) -> None:
         self._pulls = 0.0
@@ -153,7 +153,25 @@ class HeldBudget(Budget):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._inside_by = state.get("inside_by", 0)
+        self._inside_by, self._joined = state.get("inside_by", 0), set()
+
+    def _map_points(self, groups: Groups, mine: list[Weight], radii: Tensor, step: Step) -> Tensor:
+        """Each group's pull, for these absolute radii."""
+        # A noisy probe is often inside, so the running multiplier also holds an L1 ball's zeros.
+        mean_pulls = self.state.value * self._pull_per_multiplier(self._radii()) * step.weighting
+        slopes = groups.by_name((mean_pulls / radii).to(radii))
+        pulls = torch.zeros_like(radii)
+        own_radii, own_pulls = groups.by_name(radii), groups.by_name(pulls)
+        for points, gradients in self._mapping.paired(groups.weights, mine, self._unit_ball, step):
+            project = partial(points.nearest, self._unit_ball, scales=points.own(own_radii))
+            least = points.own(slopes) if self.p == 1 else None
+            pull = self._mapping.map_points(points, gradients, project, step, least)
+            points.own(own_pulls).copy_(pull)
+        return pulls
+
+    def _pull_per_multiplier(self, radii: Tensor) -> Tensor:
+        """What is taken out of the gradient is α∇Ω, and ⟨∇Ω, w⟩ = power × Ω."""
+        return self.power * radii**self.power
 
     def _is_outside(self, norms: Tensor) -> Tensor:
         return norms > self.radius * (1 + _ROUNDING) + self._rounding
@@ -163,15 +181,15 @@ class HeldBudget(Budget):
         radii = torch.full_like(self.norms, self.radius)
         return radii.fmax(self.norms) if self._inside_by else radii
 
-    def _share_still_out(self) -> float:
-        """The share of each log(norm / limit) to keep. It is 0 within a tenth of the run."""
+    def _advance_entry(self) -> float:
+        """Returns the share of each log(norm / limit) to keep: 0 within a tenth of the run."""
         done, total = self._clock.done, self._clock.total
         latest = done + (min(total // 10, _LONGEST_RAMP) if total else _UNKNOWN_RAMP)
         end = latest if self._inside_by == _UNSCHEDULED else min(self._inside_by, latest)
         self._inside_by = end if end > done + 1 else 0
         return 1 - 1 / max(1, end - done)
 
-    def _project(self, groups: Groups, radii: Tensor, step: Step | None = None) -> None:
+    def _project(self, groups: Groups, radii: Tensor) -> None:
         """Put each group within its radius, and note its norm."""
         norms = self.measure(groups)
         if self.p == 2:
@@ -182,8 +200,8 @@ class HeldBudget(Budget):
         own_radii = groups.by_name(groups.relative(radii, self.p, power=-1))
         is_outside = groups.by_name(norms > radii)
         for points in Points.of(groups.weights, self._unit_ball, groups.per):
-            zeros = self._mapping.zeros(points, step)
-            if zeros is not None or not norms.is_cpu or points.own(is_outside).any():
+            if self._mapping.has_mapped(points) or not norms.is_cpu or points.own(is_outside).any():
                 x = points.read()
+                zeros = self._mapping.zeros(points, x)
                 points.write(points.nearest(self._unit_ball, x, points.own(own_radii), zeros))
         self.norms = self.measure(groups)

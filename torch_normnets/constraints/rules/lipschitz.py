@@ -11,7 +11,13 @@ from torch.optim import Optimizer
 from torch_normnets.constraints.gains import clipping
 from torch_normnets.constraints.gains.headroom import Headroom
 from torch_normnets.constraints.gains.maps import LinearMap, linear_map
-from torch_normnets.constraints.mapping import descending, mapped, probe_rate, probe_share
+from torch_normnets.constraints.mapping import (
+    descending,
+    mapped,
+    probe_rate,
+    probe_share,
+    started_inside,
+)
 from torch_normnets.constraints.rules.base import Clock, Step, WeightRule, summary
 from torch_normnets.constraints.weights import precision
 from torch_normnets.constraints.weights.selection import Selection
@@ -65,7 +71,7 @@ class GainLimit(WeightRule):
         with descending([weight for weight in mine if self._is_near[weight]], step) as gradients:
             for weight, gradient in gradients.items():
                 with precision.without_autocast(gradient):
-                    self._map(weight, weight.holding(gradient))
+                    self._map(weight, weight.holding(gradient), step)
 
     def after_step(self, step: Step) -> None:
         # With one start for all steps, weights could grow where that start is blind.
@@ -108,28 +114,28 @@ class GainLimit(WeightRule):
         return self._forms[weight]
 
     def _gains(self, weight: Weight, seed: int = 0) -> Tensor:
-        """The gain of each block."""
+        """The gain of each piece of the weight."""
         form, rows = self._form(weight), precision.at_least_single(weight.read_rows())
         with precision.without_autocast(rows):
             gains = clipping.gains(form, form.kernel(rows), _generator(seed))
-        blocks = self._blocks(weight).to(gains.device)
+        blocks = self._owners(weight).to(gains.device)
         return gains.new_zeros(weight.pieces).scatter_reduce_(0, blocks, gains, "amax")
 
     def _limits(self, weight: Weight, like: Tensor) -> Tensor:
-        """Of each block."""
+        """The limit of each piece of the weight."""
         first = like.new_ones(weight.pieces) if weight.first_norms is None else weight.first_norms
         return self.max_value * first.to(like)
 
-    def _blocks(self, weight: Weight) -> Tensor:
-        """Of each piece."""
+    def _owners(self, weight: Weight) -> Tensor:
+        """For each piece of its map, the piece of the weight that it is in: groups share one."""
         stride = weight.units // self._form(weight).pieces
         return weight.piece_of(torch.arange(0, weight.units, stride, device="cpu"))
 
-    def _map(self, weight: Weight, gradient: Weight) -> None:
+    def _map(self, weight: Weight, gradient: Weight, step: Step) -> None:
         """The gradient mapping, with one round of clipping for its projection."""
         form, generator = self._form(weight), _generator(self._clock.done)
         rows, slopes = (precision.at_least_single(x.read_rows()) for x in (weight, gradient))
-        limits = self._limits(weight, rows)[self._blocks(weight)]
+        limits = self._limits(weight, rows)[self._owners(weight)]
         free = self._free_entries(weight, form, rows)
 
         def project(probe: Tensor) -> Tensor:
@@ -137,8 +143,10 @@ class GainLimit(WeightRule):
             return _with_padding(weight, probe, form.rows(kernel))
 
         norm, gradient_norm = (precision.norms(x, 2, (0, 1)) for x in (rows, slopes))
-        rate = probe_rate(norm, gradient_norm, max(_PROBE, probe_share(weight.tensor.dtype)))
-        gradient.write_rows(mapped(rows, slopes, project, rate)[0])
+        rate = probe_rate(norm, gradient_norm, max(_PROBE, probe_share(weight.tensor.dtype)), step)
+        new = mapped(rows, slopes, project, rate)[0]
+        if started_inside(new, gradient_norm, (0, 1)):
+            gradient.write_rows(new)
 
     def _clip(self, weights: Sequence[Weight], seed: int) -> None:
         self.groups()
@@ -151,7 +159,7 @@ class GainLimit(WeightRule):
     def _clip_one(self, weight: Weight, seed: int) -> bool:
         """Bring it within its limits, and say whether it was not."""
         form, rows = self._form(weight), precision.at_least_single(weight.read_rows())
-        limits, headroom = self._limits(weight, rows)[self._blocks(weight)], self._headroom
+        limits, headroom = self._limits(weight, rows)[self._owners(weight)], self._headroom
         near = _NEAR * limits.min().item()
         if weight in headroom and headroom[weight].is_below(near, rows, _generator(seed)):
             return False

@@ -86,9 +86,8 @@ class Projector(WeightRule):
     def edit_gradients(self, step: Step) -> None:
         super().edit_gradients(step)
         self._versions = {w: v for w, v in self._versions.items() if v == w.tensor._version}
-        if not self._maps_gradients(step.optimizer) or not (
-            mine := self.weights.of(step.optimizer)
-        ):
+        mine = self.weights.of(step.optimizer) if self._maps_gradients(step.optimizer) else []
+        if not mine:
             return
         is_global = self.selection.per == "global"
         weights = self.weights.scope if is_global else [w for w in mine if not w.is_sparse]
@@ -97,7 +96,7 @@ class Projector(WeightRule):
             low, high = _lengths(groups, self._radial)
             self._mapping.map_lengths(groups, mine, low, high, step)
             return
-        has_closed_form = "tangent" in vars(type(self.onto)) and not step.searches
+        has_closed_form = self.onto.has_tangent and not step.searches
         for points, gradients in self._mapping.paired(weights, mine, self.onto, step):
             if has_closed_form:
                 gradients.write(points.tangent(self.onto, gradients.read(), self._scales(points)))
@@ -132,7 +131,7 @@ class Projector(WeightRule):
                 points.write(points.nearest(self.onto, points.read(), self._scales(points)))
                 weight.tensor[rows] = points.members[0].tensor
                 self._versions[weight] = weight.tensor._version
-        self._project(moved, step)
+        self._project(moved)
 
     def enforce(self) -> None:
         self._project(self.weights.scope)
@@ -229,18 +228,19 @@ class Projector(WeightRule):
                 "measures another norm. Assign a set of the same kind, or use another callback."
             )
 
-    def _project(self, weights: Sequence[Weight], step: Step | None = None) -> None:
+    def _project(self, weights: Sequence[Weight]) -> None:
         if self.selection.is_anchored:
             self.groups()  # tells each weight where it started
-        in_place, others = self._split(weights)
+        in_place, others = ([], weights) if self._mapping.holds_zeros else self._split(weights)
         if in_place and isinstance(self._box, Box):
             _clamp_(self.weights.groups(in_place).tensors(), self._box)
         elif in_place and isinstance(self._radial, (Ball, Shell)):
             _rescale_(self.weights.groups(in_place), self._radial)
         for points in Points.of(others, self.onto, self.selection.per):
-            zeros = self._mapping.zeros(points, step)
-            points.write(points.nearest(self.onto, points.read(), self._scales(points), zeros))
-        if self.onto.axes < 2:
+            x = points.read()
+            zeros = self._mapping.zeros(points, x)
+            points.write(points.nearest(self.onto, x, self._scales(points), zeros))
+        if self.onto.axes < 2 and not self.onto.shape:
             self._versions |= {w: w.tensor._version for w in self.weights.sparse if w in weights}
 
     def _split(self, weights: Sequence[Weight]) -> tuple[Sequence[Weight], Sequence[Weight]]:

@@ -40,6 +40,18 @@ class ConstraintSet(ABC):
     is_square: bool = False
     """Whether its points are square matrices."""
 
+    has_tangent = False
+    """Whether it defines `tangent`."""
+
+    def __init_subclass__(cls) -> None:
+        """A subclass with a projection of its own is another set, of which nothing is assumed."""
+        super().__init_subclass__()
+        own = vars(cls)
+        if "project" in own:
+            cls.is_convex_or_smooth = own.get("is_convex_or_smooth")
+        if "project" in own or "tangent" in own:
+            cls.has_tangent = "tangent" in own
+
     @abstractmethod
     def project(self, x: Tensor) -> Tensor:
         """The point of the set nearest to `x` in Euclidean distance. `x` is left as it is.
@@ -54,8 +66,7 @@ class ConstraintSet(ABC):
     def tangent(self, x: Tensor, gradient: Tensor) -> Tensor:
         """The part of `gradient` that lies along the set at its point `x`.
 
-        A smooth set may define this, to save a projection in each step. It is not inherited, as a
-        subclass may be another set.
+        A smooth set may define this, to save a projection in each step.
         """
         raise NotImplementedError
 

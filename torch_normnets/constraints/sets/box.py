@@ -27,19 +27,34 @@ class Box(ConstraintSet):
 
     axes = 0
     is_convex_or_smooth = True
+    low: Bound
+    high: Bound
 
     def __init__(self, low: Bound, high: Bound) -> None:
+        self._assign(low, high)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("low", "high"):
+            self._assign(**{"low": self.low, "high": self.high, name: value})
+        else:
+            super().__setattr__(name, value)
+
+    def _assign(self, low: Bound, high: Bound) -> None:
         try:
             lows, highs = _as_tensor(low), _as_tensor(high)
-            self._bounds = torch.stack(torch.broadcast_tensors(lows, highs))
+            bounds = torch.stack(torch.broadcast_tensors(lows, highs))
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(
                 "Box needs numbers, or lists or tensors of them that broadcast against each "
                 f"other, but got {low!r} and {high!r}."
             ) from error
         if not ((lows <= highs) & (lows < math.inf) & (highs > -math.inf)).all():
-            raise ValueError(f"Box needs numbers with low <= high, but got {low!r} and {high!r}.")
-        self.low, self.high = lows.tolist(), highs.tolist()
+            raise ValueError(
+                "Box needs numbers with low <= high, and a finite number between them, but got "
+                f"{low!r} and {high!r}."
+            )
+        vars(self).update(low=lows.tolist(), high=highs.tolist())
+        self._bounds = bounds
         self._rounded: dict[tuple[torch.device, torch.dtype], tuple[Any, Any]] = {}
 
     @property

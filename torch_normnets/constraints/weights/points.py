@@ -100,7 +100,12 @@ class Points:
             rows = [w.as_rows(onto.project(w.from_rows(part))) for w, part in self._parts(x)]
             return torch.cat([part.flatten() for part in rows]).view(x.shape)
         with precision.without_autocast(x):
-            nearest = onto.project(x) if zeros is None else onto.project_with_zeros(x, zeros)
+            # A copy, since a user's set may work in place.
+            nearest = (
+                onto.project(x.clone()) if zeros is None else onto.project_with_zeros(x, zeros)
+            )
+        if not isinstance(nearest, Tensor):
+            raise TypeError(f"{onto}.project must return a tensor, but gave {type(nearest)}.")
         if nearest.shape != x.shape:
             raise ValueError(f"{onto}.project turned {x.shape} into {nearest.shape}.")
         return nearest

@@ -61,6 +61,8 @@ class Result(NamedTuple):
     loss: float
     zeros: float
     """The share of the weights that are zero."""
+    dust: float
+    """The share up to 1e-5. As the rate vanishes, noise leaves such dust in place of zeros."""
     excess: float
     """The most that a norm was over the limit after any step, once all had been inside."""
     inside_from: float
@@ -92,16 +94,20 @@ def trained(
             schedule.step()
             ratios.append(largest_norm(weights, limit) / limit["max_value"])
     first = next((t for t, ratio in enumerate(ratios) if ratio <= 1 + 1e-6), math.inf)
-    # As the rate vanishes, projection leaves dust where it had zeros. That counts in its favour.
     sizes = nn.utils.parameters_to_vector(weights).abs()
-    zeros = (sizes <= (0 if kind is NormBudget else 1e-5)).float().mean().item()
+    zeros, dust = ((sizes <= most).float().mean().item() for most in (0, 1e-5))
     excess = max(ratios[min(first, steps - 1) :]) - 1
-    return Result(task.loss(model(x), y).item(), zeros, excess, first / steps)
+    return Result(task.loss(model(x), y).item(), zeros, dust, excess, first / steps)
 
 
 def largest_norm(weights: Sequence[Tensor], limit: dict) -> float:
     units = torch.cat([weight.flatten(1).double().norm(limit["p"], dim=1) for weight in weights])
     return (units.max() if limit["per"] == "unit" else units.norm(limit["p"])).item()
+
+
+def cell(result: Result, p: int) -> str:
+    zeros = f", {result.zeros:.0%} ({result.dust:.0%})" if p == 1 else ""
+    return f"{result.loss:.3g}{zeros}"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -111,7 +117,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     torch.set_num_threads(1)
     steps, names = (2, args.tasks[:1]) if args.quick else (1500, args.tasks)
     table(
-        f"Training loss after {steps:,} steps, and for L1 the share of zeros.",
+        f"Training loss after {steps:,} steps, and for L1 the share of zeros (and up to 1e-5).",
         *("task", "limit", "projected SGD", "projected Adam", "NormBudget, Adam", "ratio"),
     )
     results = []
@@ -120,9 +126,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             limit = {"max_value": value, "p": kind[0], "per": kind[1]}
             methods = (MaxNorm, "SGD"), (MaxNorm, "Adam"), (NormBudget, "Adam")
             sgd, adam, ours = (best(TASKS[name], limit, *m, steps, args.device) for m in methods)
-            cells = [
-                f"{r.loss:.3g}" + f", {r.zeros:.0%}" * (kind[0] == 1) for r in (sgd, adam, ours)
-            ]
+            cells = [cell(result, kind[0]) for result in (sgd, adam, ours)]
             row(name, f"L{kind[0]}, {kind[1]}, {value}", *cells, f"{ours.loss / sgd.loss:.2f}")
             results.append((ours.loss / sgd.loss, ours.excess, ours.inside_from))
     ratios, excesses, starts = zip(*results, strict=True)

@@ -49,7 +49,7 @@ def mapped(
     probe = x - (gradient / rate).nan_to_num_(0, 0, 0)
     nearest = project(probe)
     is_changed = (nearest != probe) & (rate < torch.inf)
-    return ((x - nearest) * rate).where(is_changed, gradient), probe, nearest
+    return (x - nearest).mul_(rate).where(is_changed, gradient), probe, nearest
 
 
 def probe_rate(norms: Tensor, gradient_norms: Tensor, share: float, step: Step) -> Tensor:

@@ -66,7 +66,7 @@ def max_norm(name: str, shapes: Sequence[tuple[int, int]], share: float, device:
 @torch.no_grad()
 def every_set(shapes: Sequence[tuple[int, int]], device: str) -> None:
     labels = [f"{rows:,} × {columns:,}" for rows, columns in shapes]
-    table("One projection with all units outside: time (reads of the weights)", "set", *labels)
+    table("One step with all units outside: time (reads of the weights)", "set", *labels)
     sets = [constraints.Ball(1.0, p) for p in (2, 1, torch.inf)]
     sets += [constraints.Sphere(1.0), constraints.Shell(0.5, 1), constraints.NonNegative()]
     sets += [constraints.Simplex(), constraints.SpectralBall(1.0), constraints.Orthogonal()]

@@ -93,8 +93,10 @@ def principal_components(steps: int) -> dict[str, float]:
 
 
 def main(argv: Sequence[str] | None = None) -> tuple[dict[str, np.ndarray], dict[str, float]]:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=600)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("--steps", type=int, default=600, help="of Adam, for each answer")
     steps = parser.parse_args(argv).steps
     return ensemble_weights(steps), principal_components(steps)
 

@@ -115,6 +115,19 @@ def check_callbacks(name):
     return unbroken
 
 
+def check_a_resume_while_weights_come_in(name):
+    def run(*saver, ckpt_path=None):
+        model = (Sharded if name == "fsdp2" else InOrder)()
+        options = {"strategy": strategy(name), "devices": 2, "enable_checkpointing": bool(saver)}
+        fitter = trainer(NormBudget(0.3), *saver, max_steps=30, limit_train_batches=1, **options)
+        fitter.fit(model, ckpt_path=ckpt_path)
+        return dict(whole(model).state_dict())
+
+    plain = run()
+    assert_close(run(ModelCheckpoint(f"entry_{name}", "{step}", save_top_k=-1)), plain)
+    assert_close(run(ckpt_path=f"entry_{name}/step=1.ckpt"), plain, rtol=0, atol=0)
+
+
 class WithHead(Sharded):
     def __init__(self):
         super().__init__()
@@ -265,6 +278,7 @@ if __name__ == "__main__":
         for name in sys.argv[1:]:
             if name != "fsdp2" or can_shard_on_cpus():
                 assert_close(check_callbacks(name), expected, **CLOSE)
+                check_a_resume_while_weights_come_in(name)
         if can_shard_on_cpus():
             check_a_distributed_checkpoint_from_before_the_gain()
         check_absent_and_indexed_entries()

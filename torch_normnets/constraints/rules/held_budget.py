@@ -29,7 +29,7 @@ _UNSCHEDULED = -1
 
 class State(NamedTuple):
     value: Tensor
-    """α, for each group. It is a reading: the gradient mapping does not use it."""
+    """α, for each group. It is read from the gradient mapping, and is not added to the gradient."""
 
 
 class HeldBudget(Budget):

@@ -6,8 +6,8 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from torch_normnets.constraints.driver import Driver
-from torch_normnets.constraints.weights.sharding import is_sharded, local
+from torch_normnets.constraints.driver import Driver, restore
+from torch_normnets.constraints.weights.sharding import is_sharded
 from torch_normnets.constraints.weights.weight import Weight
 
 _UNPROJECTED = "torch_normnets_unprojected_average"
@@ -27,11 +27,9 @@ class AverageKeeper(Callback):
     def __init__(self) -> None:
         self.originals: dict[Weight, Tensor] = {}
 
-    @torch.no_grad()
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        while self.originals:
-            weight, original = self.originals.popitem()
-            local(weight.tensor).copy_(local(original))
+        restore(reversed(self.originals.items()))
+        self.originals = {}
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]

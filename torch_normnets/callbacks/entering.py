@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_normnets.constraints.driver import Driver
+from torch_normnets.constraints.driver import Driver, restore
 from torch_normnets.constraints.weights.sharding import gathered, local, local_part
 from torch_normnets.constraints.weights.weight import Weight
 
@@ -29,7 +29,7 @@ class EnteringWeights:
         try:
             yield
         finally:
-            driver.restore(self._hidden.items())
+            restore(self._hidden.items())
             self._hidden = {}
 
     def save(self, checkpoint: dict[str, Any]) -> None:

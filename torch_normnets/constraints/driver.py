@@ -77,14 +77,8 @@ class Driver:
     def restart(self) -> None:
         """A state was loaded, so a limit that took resumed weights for the start must undo that."""
         if self._originals and self._versions == self._current_versions():
-            self.restore(self._originals)
+            restore(self._originals)
             self.repair()
-
-    @torch.no_grad()
-    def restore(self, originals: Iterable[tuple[Weight, Tensor]]) -> None:
-        """Undo a repair."""
-        for weight, original in originals:
-            local(weight.tensor).copy_(local(original))
 
     def remove(self, rule: Rule) -> None:
         rule.end()
@@ -292,6 +286,13 @@ class Driver:
                     "from copies of its own that the limit would not reach. Use another optimizer "
                     "for these weights, or NormBudget with a number for lr."
                 )
+
+
+@torch.no_grad()
+def restore(originals: Iterable[tuple[Weight, Tensor]]) -> None:
+    """Undo a repair."""
+    for weight, original in originals:
+        local(weight.tensor).copy_(local(original))
 
 
 def _pending_scale(optimizer: Optimizer, scaler: GradScaler | None) -> Tensor | float:

@@ -62,7 +62,7 @@ class HeldBudget(Budget):
     def start(self) -> None:
         super().start()
         if groups := self.groups():
-            self._joined = set()
+            self.norms, self._joined = self.measure(groups), set()
             self.regrouped(groups)
 
     def finish(self) -> None:
@@ -85,20 +85,19 @@ class HeldBudget(Budget):
         return self.weights.trained
 
     def regrouped(self, groups: Groups) -> None:
-        self.norms = self.measure(groups)
         if (centers := groups.center_norms(self.p)) is not None:
             self._rounding = torch.finfo(self.dtype).eps * groups.relative(centers, self.p)
         # One that is frozen and thawed by turns gets no more, or the budget might never hold.
         may_enter = not (self._inside_by or self._joined.issuperset(self.layout))
         self._joined.update(self.layout)
-        if may_enter and not self.norms.is_meta and self._is_outside(self.norms).any():
+        if may_enter and not self.norms.is_meta and (self.norms > self._largest_inside()).any():
             self._inside_by = _UNSCHEDULED  # until the next step, when the clock has been set
 
     def is_entering(self) -> bool:
         return self.groups() is not None and self._inside_by != 0
 
     def is_met(self) -> Tensor:
-        return self.norms <= self.radius * (1 + _ROUNDING) + self._rounding
+        return self.norms <= self._largest_inside()
 
     def edit_gradients(self, step: Step) -> None:
         if not (mine := self.weights.of(step.optimizer)) or (groups := self.groups()) is None:
@@ -142,7 +141,7 @@ class HeldBudget(Budget):
 
     def holds(self) -> bool:
         groups = self.groups()
-        return groups is None or not self._is_outside(self.measure(groups)).any()
+        return groups is None or not (self.measure(groups) > self._largest_inside()).any()
 
     def enforce(self) -> None:
         if groups := self.groups():
@@ -173,8 +172,9 @@ class HeldBudget(Budget):
         """What is taken out of the gradient is α∇Ω, and ⟨∇Ω, w⟩ = power × Ω."""
         return self.power * radii**self.power
 
-    def _is_outside(self, norms: Tensor) -> Tensor:
-        return norms > self.radius * (1 + _ROUNDING) + self._rounding
+    def _largest_inside(self) -> Tensor | float:
+        """The largest norm that counts as within the limit, for rounding."""
+        return self.radius * (1 + _ROUNDING) + self._rounding
 
     def _radii(self) -> Tensor:
         """Of each group before the step, in the units of the limit."""

@@ -66,8 +66,7 @@ class GainLimit(WeightRule):
         mine = self.weights.of(step.optimizer)
         for weight in mine:
             if weight not in self._is_near:
-                gains = self._gains(weight, self._clock.done)
-                self._is_near[weight] = bool((gains > _NEAR * self._limits(weight, gains)).any())
+                self._is_near[weight] = bool((self._ratios(weight, self._clock.done) > _NEAR).any())
         with descending([weight for weight in mine if self._is_near[weight]], step) as gradients:
             for weight, gradient in gradients.items():
                 with precision.without_autocast(gradient):
@@ -82,8 +81,7 @@ class GainLimit(WeightRule):
 
     def holds(self) -> bool:
         self.groups()
-        gains = ((weight, self._gains(weight)) for weight in self.weights.scope)
-        return not any((x > _TOLERANCE * self._limits(weight, x)).any() for weight, x in gains)
+        return not any((self._ratios(weight) > _TOLERANCE).any() for weight in self.weights.scope)
 
     def curves(self) -> dict[str, Tensor]:
         self.groups()
@@ -120,6 +118,11 @@ class GainLimit(WeightRule):
             gains = clipping.gains(form, form.kernel(rows), _generator(seed))
         blocks = self._owners(weight).to(gains.device)
         return gains.new_zeros(weight.pieces).scatter_reduce_(0, blocks, gains, "amax")
+
+    def _ratios(self, weight: Weight, seed: int = 0) -> Tensor:
+        """The gain of each piece of the weight, over its limit."""
+        gains = self._gains(weight, seed)
+        return gains / self._limits(weight, gains)
 
     def _limits(self, weight: Weight, like: Tensor) -> Tensor:
         """The limit of each piece of the weight."""
@@ -178,8 +181,7 @@ class GainLimit(WeightRule):
     def _undo_rounding(self, weight: Weight, seed: int) -> None:
         """Rounding errors have a gain too, which beside a center can be the larger part."""
         for _ in range(_MOST_REWRITES):
-            gains = self._gains(weight, seed)
-            ratios = gains / self._limits(weight, gains)
+            ratios = self._ratios(weight, seed)
             if not (is_over := ratios > _TOLERANCE).any():
                 return
             blocks = precision.at_least_single(weight.read_rows()).reshape(weight.pieces, -1)
